@@ -194,6 +194,16 @@ def test_a_worker_that_the_test_leaves_running_is_stopped(queue):
     assert job.state == "ready"
 
 
+def test_a_worker_that_started_earlier_is_an_error(queue):
+    task = queue.task(name="t")(lambda: 1)
+    error = pytest.raises(seawall.ConfigError, match="a worker is already running")
+    with seawall.Worker(queue), error, isolated_store():
+        pass
+
+    with isolated_store(), seawall.Worker(queue):
+        assert task.options(delay="1h").enqueue().result("2h") == 1
+
+
 def test_a_workflow_works_in_one_test_after_another(real):
     flow = seawall.Workflow("w", real)
     flow.step(name="s", delay="1h")(lambda ctx: 3)

@@ -12,6 +12,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from seawall.core.durations import DurationLike, nanos
+from seawall.core.errors import ConfigError
 from seawall.core.settings import Duration
 from seawall.stores.base import DEFAULT_NAMESPACE
 from seawall.stores.lazy import redirect_stores
@@ -21,7 +22,7 @@ from seawall.work import Worker
 from seawall.work.queues.settings import Moment, epoch_nanos
 from seawall.work.schedules.timing import to_datetime
 from seawall.work.source import Source
-from seawall.work.time_skipping import TimeSkipper
+from seawall.work.time_skipping import RUNNING_WORKERS, TimeSkipper
 
 
 class IsolatedStore(SqliteStore):
@@ -57,6 +58,13 @@ def isolated_store(*, start: datetime | None = None) -> Iterator[IsolatedStore]:
     This covers the stores of `seawall.connect` and `seawall.django.store`, also those that were
     made earlier. Their clock starts at `start`, which is the current time by default.
     """
+    if RUNNING_WORKERS:
+        raise ConfigError(
+            "a worker is already running, and would not follow the isolated store or its clock. "
+            "Start it inside isolated_store. In pytest, the fixture that starts it, such as a "
+            "TestClient with a lifespan, must have function scope and take isolated_store as an "
+            "argument"
+        )
     moment = datetime.now(UTC) if start is None else Moment().check("start", start)
     clock, epoch = ManualClock(), epoch_nanos(moment)
     clock.wall = lambda: epoch + clock.now()

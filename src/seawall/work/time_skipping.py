@@ -8,10 +8,12 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from threading import RLock
 from typing import NamedTuple, Protocol, TypeVar
+from weakref import WeakSet
 
 from seawall.core.clock import SYSTEM_CLOCK, Clock
 from seawall.core.durations import MILLISECOND, SECOND, describe
 from seawall.core.errors import TimeLimitExceeded
+from seawall.core.fork import call_after_fork
 from seawall.core.threads.background_loop import BackgroundLoop
 from seawall.stores.base import Store
 from seawall.stores.sql import SqlStore
@@ -214,6 +216,9 @@ class TimeSkipper:
 
 
 _skippers: dict[Clock, TimeSkipper] = {}
+#: Every worker that runs in this process. A skipper follows only those that start after it.
+RUNNING_WORKERS: WeakSet[RunningWorker] = WeakSet()
+call_after_fork(RUNNING_WORKERS.clear)
 
 
 def skipper_of(store: Store) -> TimeSkipper | None:

@@ -25,7 +25,7 @@ from seawall.work.poller.sources import Wakeup
 from seawall.work.schedules.ticker import Ticker
 from seawall.work.source import Source
 from seawall.work.storage.operations import WORKER_TIMEOUT
-from seawall.work.time_skipping import Served, TimeSkipper, skipper_of
+from seawall.work.time_skipping import RUNNING_WORKERS, Served, TimeSkipper, skipper_of
 
 if TYPE_CHECKING:
     from asyncio import Task
@@ -125,6 +125,7 @@ class WorkerRun:
         self._skippers = set(filter(None, map(skipper_of, by_store)))
         for skipper in self._skippers:
             skipper.add(self)
+        RUNNING_WORKERS.add(self)
 
     def is_ending(self) -> bool:
         return self.stopping or (self._caller is not None and self._caller.cancelling() > 0)
@@ -194,6 +195,7 @@ class WorkerRun:
             try:
                 self._shut_down()
             finally:
+                RUNNING_WORKERS.discard(self)
                 for skipper in self._skippers:
                     skipper.workers.discard(self)
                 self.executor.close()

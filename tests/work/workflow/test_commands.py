@@ -55,6 +55,12 @@ def test_the_undo_of_a_replaced_step_does_not_see_its_replacement_as_its_own(sho
     assert "flight" not in undo.results
 
 
+def test_an_unknown_keyword_names_the_action(shop, full):
+    full()
+    with pytest.raises(TypeError, match=r"approve takes .* but not conn=\. .* use a signal"):
+        shop.trip.start().approve("traveller", conn=object())
+
+
 def test_an_early_approval_is_kept(shop, full):
     full()
     run, heard = shop.trip.start(), record(shop.trip, events.ApprovalRequested)

@@ -334,8 +334,14 @@ class Run:
         by: str | None = None,
         reason: str | None = None,
         if_revision: str | None = None,
+        **unknown: object,
     ) -> tuple[NewEntry, str | None]:
         """Check an action's keywords. Returns its audit entry and its `if_revision`."""
+        if unknown:
+            hint = ". To commit with your own writes, use a signal" if "conn" in unknown else ""
+            raise TypeError(
+                f"{verb} takes by=, reason= and if_revision=, but not {min(unknown)}={hint}"
+            )
         actor = Actor.checked(None if by is None else NAME.check("by", by), reason)
         entry = NewEntry(actor, verb, "run", self.workflow, self.id, details)
         return entry, check_revision(if_revision)
