@@ -29,7 +29,8 @@ def _table(settings_type):
     ordered = sorted(declared(settings_type).values(), key=lambda each: each.name not in own)
     rows = ["| Setting | Default | Meaning | Accepts |", "|---|---|---|---|"]
     for each in ordered:
-        accepts = each.validator.expects.partition(" to 100 years")[0]
+        # These two maximums only prevent an overflow.
+        accepts = each.validator.expects.partition(" to 100 years")[0].replace(" to 10^15", "")
         rows.append(f"| `{each.name}` | {_default(each)} | {each.doc} | {accepts} |")
     return "\n".join(rows) + "\n"
 

@@ -95,7 +95,7 @@ class Number(Validator):
     def expects(self) -> str:
         lower = "above" if self.above else "at least"
         upper = "below" if self.below else "at most"
-        return f"a number {lower} {self.minimum:g} and {upper} {self.maximum:g}"
+        return f"a number {lower} {self.minimum:,.12g} and {upper} {self.maximum:,.12g}"
 
     def parse(self, value: Any) -> float:
         _require(isinstance(value, int | float) and not isinstance(value, bool))

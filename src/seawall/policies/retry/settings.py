@@ -33,7 +33,12 @@ _UNLIMITED_ATTEMPTS = 10**15
 class RetrySettings(PolicySettings):
     """The settings of a `Retry`. Durations are in seconds."""
 
-    max_attempts: int = setting(3, Integer(1), "How many attempts a call gets, the first included.")
+    max_attempts: int = setting(
+        3,
+        Integer(1),
+        "How many attempts a call gets, the first included. With `max_total_duration`, `None` "
+        "means no limit.",
+    )
     wait_duration: float = setting(0.5, Duration(), "The wait after the first failed attempt.")
     enable_exponential_backoff: bool = setting(
         False,
