@@ -196,7 +196,7 @@ def test_a_retry_after_pauses_only_the_providers_limit(llm, provider, tokens, cl
 @pytest.mark.parametrize(("timeout", "attempts"), [({"timeout_duration": 1}, 1), ({}, 2)])
 def test_a_retry_does_not_wait_past_a_timeout_that_was_set(llm, clock, timeout, attempts, others):
     tokens = seawall.RateLimiter(
-        "tokens", limit_for_period=LIMIT, limit_refresh_period="30s", clock=clock, **timeout
+        "provider", limit_for_period=LIMIT, limit_refresh_period="30s", clock=clock, **timeout
     )
     tokens.drain()
     rejections = []
