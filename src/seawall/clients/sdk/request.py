@@ -46,12 +46,14 @@ class SdkRequest:
 class LlmRequest(SdkRequest):
     """A call of an LLM SDK. `given` is the headers of this call, in the form that the SDK has."""
 
-    #: Set when a token limit has rejected the call, and a retry must not wait any longer for it.
-    _is_out_of_tokens = False
+    __slots__ = ("_client", "_given", "_is_out_of_tokens")
 
     def __init__(self, operation: str, params: Any, given: Any, client: Any) -> None:
-        self.operation, self.params, self._given, self._client = operation, params, given, client
+        self.operation, self.params = operation, params
+        self._given, self._client = given, client
         self._estimate, self._usages, self._claims = None, [], {}
+        # Set when a token limit has rejected the call, and a retry must not wait longer for it.
+        self._is_out_of_tokens = False
 
     @property
     def headers(self) -> Mapping[str, Any]:  # type: ignore[override]
