@@ -63,12 +63,17 @@ def extend_map(project, folder, maps, test_files, jobs):
 
 
 def tests_that_reach(project, chosen, folder, test_files, jobs):
-    """Each test's duration, and the tests that reach each mutant."""
+    """Each test's duration, and the tests that reach each mutant, with their focus on it."""
     (maps := folder.parent / "map").mkdir(exist_ok=True)
     present = extend_map(project, folder, maps, test_files, jobs)
     line_map = LineMap([saved(file) for file in sorted(maps.glob("*.json"))], present)
     places = Places(project.root / "src" / project.package)
-    return line_map.seconds, [line_map.tests_at(places.of(mutant)) for mutant in chosen]
+
+    def tests_of(mutant):
+        focus = line_map.focus_on(mutant.path)
+        return {test: focus[test] for test in line_map.tests_at(places.of(mutant))}
+
+    return line_map.seconds, list(map(tests_of, chosen))
 
 
 def judge(project, chosen, folder, test_files, budget, jobs=1):
@@ -81,7 +86,8 @@ def judge(project, chosen, folder, test_files, budget, jobs=1):
     states = [saved(file, lambda: {"tried": [], "killer": None, "budget": 0}) for file in files]
 
     def untried(number):
-        return sorted(set(reaching[number]) - set(states[number]["tried"]))
+        tried = set(states[number]["tried"])
+        return {test: focus for test, focus in reaching[number].items() if test not in tried}
 
     def verdict(number):
         mutant, state = chosen[number], states[number]

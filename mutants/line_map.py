@@ -6,7 +6,7 @@ that was new or changed its fingerprint, its duration and the statements that it
 An old layer can only leave out a test, so it can cause a false survivor but never a false kill.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 
 
 def _wider_and_wider(address):
@@ -22,6 +22,7 @@ class LineMap:
 
     def __init__(self, layers, present):
         self.seconds, self._layers = {}, []
+        self._by_file = defaultdict(lambda: defaultdict(list))
         for layer in reversed(layers):
             numbers, tests = defaultdict(list), defaultdict(list)
             for number, address in enumerate(layer["addresses"]):
@@ -33,6 +34,17 @@ class LineMap:
                     for number in reached:
                         tests[number].append(test)
             self._layers.append((numbers, tests))
+            for number, theirs in tests.items():
+                path, *place = layer["addresses"][number]
+                self._by_file[path][tuple(place)] += theirs
+
+    def focus_on(self, path):
+        """From 0 to 1 for each test: how much it runs of this file that few other tests run."""
+        scores = Counter()
+        for tests in self._by_file[path].values():
+            scores.update(dict.fromkeys(tests, 1 / len(tests)))
+        most = max(scores.values(), default=1)
+        return Counter({test: round((score / most) ** 0.5, 2) for test, score in scores.items()})
 
     def tests_at(self, addresses):
         """The tests that run any of these statements, or the code around one that is newer."""

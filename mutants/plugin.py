@@ -68,7 +68,7 @@ class Mapper:
 
 class Journal:
     def __init__(self, options):
-        self.options, self.reasons, self.seconds = options, {}, {}
+        self.options, self.reasons, self.seconds, self.folders = options, {}, {}, {}
 
     def write(self, test, outcome):
         entry = [test, outcome, self.seconds.get(test, 0), self.reasons.get(test)]
@@ -91,6 +91,11 @@ class Journal:
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection(self):
         return True if self.options.plan else None
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_collect_directory(self, path):
+        """Keep a folder's first node, because the fixtures of its conftest.py belong to that."""
+        return self.folders.setdefault(path, (yield))
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session):

@@ -83,7 +83,8 @@ class Project:
 
     def _pytest(self, folder, *arguments):
         options = ["-q", "--tb=no", "-p", "no:cacheprovider", "-p", "no:xdist"]
-        options += ["-W", "ignore::pytest.PytestAssertRewriteWarning"]
+        # The package has a pytest plugin, so pytest would compile all of it again in each copy.
+        options += ["--assert=plain"]
         options += ["-p", "mutants.plugin", f"--journal={folder}/journal", *arguments]
         paths = [folder / "src", self.root, Path(__file__).parents[1]]
         env = {"PYTHONPATH": os.pathsep.join(map(str, paths)), "TMPDIR": str(folder)}
@@ -113,7 +114,10 @@ class Project:
             return read_probes(folder, addresses)
 
     def choose(self, mutant, tests, budget, killers=()):
-        """The nearest and quickest of `tests`, up to `budget` seconds. `killers` come first."""
+        """The nearest and quickest of `tests`, up to `budget` seconds. `killers` come first.
+
+        `tests` has the focus of each, from `LineMap.focus_on`.
+        """
         above = self.source(mutant)[: mutant.end].decode()
         names = re.findall(r"(?m)(?:^\s*(?:async )?def |^class |^(?=\w+ =))(\w+)", above)
         words = _words(" ".join([mutant.path, *names[-1:], above.rpartition("\n")[2]]))
@@ -126,7 +130,7 @@ class Project:
         for test in sorted(tests, key=cost):
             # A word that few of the tests have in their names says more.
             nearness = sum(1.5 - in_names[word] / len(tests) for word in _words(test) & words)
-            nearness += 5 * (test in killers)
+            nearness += 4 * tests[test] + 5 * (test in killers)
             nearness += 5 * (test.startswith(SCRIPT_TESTS) and not mutant.path.endswith(".py"))
             variants[function := test.partition("[")[0]] += 1
             ranks[test] = cost(test) * variants[function] / (1 + nearness) ** 3

@@ -106,6 +106,18 @@ def test_verdicts(tmp_path, server):
     assert judge(project, chosen, folder, files, budget=60) == list(expected.values())
 
 
+def test_every_file_of_a_run_has_the_fixtures_of_its_folder(tmp_path, server):
+    for name in ("src/shop", "tests"):
+        (tmp_path / name).mkdir(parents=True)
+    (tmp_path / "pytest.ini").touch()
+    (tmp_path / "tests/conftest.py").write_text("import pytest\n@pytest.fixture\ndef till(): ...")
+    for name in "ab":
+        (tmp_path / f"tests/test_{name}.py").write_text("def test(till): ...")
+
+    tests = ["tests/test_a.py::test", "tests/test_b.py::test"]
+    assert Project(tmp_path, "shop", server)._first_failure(tests) is None
+
+
 def test_an_old_map_gives_the_tests_of_the_code_around_a_new_statement():
     addresses = [["a/b.py", "f", "x = 1"], ["a/b.py", "f", "return"], ["a/b.py", "g", "return"]]
     tests = {"one": [0, 1, [0]], "two": [0, 1, [1]], "three": [0, 1, [2]], "deleted": [0, 1, [0]]}
