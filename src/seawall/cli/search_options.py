@@ -2,6 +2,8 @@
 
 `seawall queues` and `seawall runs` apply these decorators. Each option has the name of a keyword of
 `search_jobs` or `search_runs`, so a command passes the values on unchanged.
+
+See `docs/reference/glossary.md` for *partition* and *debounce*.
 """
 
 import time
@@ -61,7 +63,10 @@ def _any_of(name: str, choices: type[StrEnum]) -> Callable[[F], F]:
 
 
 def _shared_conditions(noun: str, when: str) -> Callable[[F], F]:
-    """Return the filter options that jobs and runs both have. `when` ends a help text."""
+    """Return the filter options that jobs and runs both have.
+
+    `when` names the event whose time `--since` compares, such as "started". It is for the help.
+    """
     return _all_of(
         click.option("--id", metavar="ID", help=f"Only the {noun} with this id."),
         click.option("--partition", metavar="NAME", help=f"Only this partition's {noun}s."),

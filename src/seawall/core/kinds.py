@@ -21,7 +21,7 @@ from seawall.core.measures import Aggregation, ChartSeries, Measure, Tone, Usage
 from seawall.core.policy import Policy, PolicySettings
 from seawall.core.settings import Boolean, Number, SettingSpec, Validator, declared, relaxed
 
-#: Resilience4j's aspect orders count back from Java's largest int.
+#: Java's largest int. Resilience4j counts its default nesting orders (aspect orders) down from it.
 LAST_ORDER = 2**31 - 1
 
 #: Resilience4j's keys that mean nothing outside the JVM, unless a kind has such a setting.
@@ -75,7 +75,8 @@ class PolicyKind:
 
     policy: type[Policy[Any]]
     _: KW_ONLY
-    #: The place in `protect`. A lower order is further out. Use `inside(...)` or `outside(...)`.
+    #: Where `protect` nests this policy among the others. A lower order is further out. Use
+    #: `inside(...)` or `outside(...)`.
     order: float
     #: The event classes that the actuator keeps and OpenTelemetry adds to spans.
     events: Sequence[type[Event]] = ()
@@ -93,7 +94,8 @@ class PolicyKind:
     #: The names in the actuator's JSON and, in lower case, its paths: `loadShedder(s)`.
     singular: str = ""
     plural: str = ""
-    #: Of the kinds with one role, `protect` uses only the first that lists the name.
+    #: Kinds with the same role are alternatives. If several have a policy of one name, `protect`
+    #: uses only the first.
     role: str = ""
     #: False for a policy that acts only through others, as a retry budget does.
     is_layer: bool = True
@@ -101,7 +103,7 @@ class PolicyKind:
     can_share: bool = False
     #: Whether the setting `budget` is a `RetryBudget`, which a file gives by its name.
     uses_budget: bool = False
-    #: For each former key, the settings that it sets.
+    #: For each old name of a configuration key, the settings that it now sets.
     old_names: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     #: For each key that people often write by mistake, the advice to show.
     key_hints: Mapping[str, str] = field(default_factory=dict)

@@ -196,10 +196,13 @@ class SharedState(ABC):
     def apply_limiter_ops(
         self, spec: LimitSpec, ops: Sequence[LimiterOp], timeout: int
     ) -> Sequence[LimiterResult | None]:
-        """Apply the operations in order. A result of `None` lost a race and must be sent again."""
+        """Apply the operations in order.
+
+        A result is `None` if its operation lost a race. That operation must be sent again.
+        """
 
     def reserve_at_once(self, spec: LimitSpec, op: LimiterOp, timeout: int) -> LimiterResult | None:
-        """Reserve, if that takes one round trip that is sure to end in time. Else return `None`."""
+        """Reserve permits in one round trip. Return `None` if that might not end in time."""
         return None
 
     @abstractmethod

@@ -78,7 +78,10 @@ class UnlistedPolicies:
         return next((each for each in found if each is not None), None)
 
     def beside(self, listed: Sequence[E], kind: str | None = None) -> list[E]:
-        """Return `listed`, and then the oldest policy of each other name, of one kind or of all."""
+        """Return `listed`, followed by the unlisted policies whose kind and name are not in it.
+
+        Of several with the same kind and name, only the oldest is returned. `kind` filters them.
+        """
         by_name: dict[tuple[str, str], Any] = {(each.kind, each.name): each for each in listed}
         for policy in self.all():
             if kind in (None, policy.kind):

@@ -6,6 +6,8 @@ extends it after each renewal of the lease.
 A term ends by the local clock, some time before the lease expires in the store. So a leader that is
 cut off from the store stops before another process can be elected. A term that has ended never
 becomes active again.
+
+See `core/waits.py` for `Steps` and `Park`.
 """
 
 from collections.abc import Callable
@@ -69,7 +71,11 @@ class Term:
                 self._progress_at = self._clock.now()
 
     def resign(self) -> None:
-        """End the term. The lease is released when the block or the callbacks have finished."""
+        """End the term.
+
+        The lease is released later: when the `with election.lead()` block has ended, or when the
+        callbacks of `election.campaign()` have returned.
+        """
         self._remaining_ns()
         self._end(RESIGNED)
 
@@ -122,7 +128,10 @@ class Term:
                 self._trust_from(requested_at)
 
     def _trust_from(self, requested_at: int) -> None:
-        """Count from the request. The store starts counting later, so its lease ends later."""
+        """Set the end of the term, counted from when this process asked the store for the lease.
+
+        The store starts counting when the request arrives, so its lease always ends later.
+        """
         wall = self._clock.wall()
         self._until = requested_at + nanos(self._settings.lease * TRUSTED_FRACTION)
         self._until_wall = wall + self._until - self._clock.now()

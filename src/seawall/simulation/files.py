@@ -45,6 +45,8 @@ def load_scenario(path: str | Path, **overrides: Any) -> Scenario:
         raise origin.invalid(message)
     (top,) = documents
     settings = _read(top, _TOP, origin, skip="incidents") | overrides
+    # Only the duration is needed here. The low rate avoids the limit on the number of calls, which
+    # can be checked only when the incidents are known.
     with _with_line_number(top, origin):
         duration = Scenario(path.stem, **settings | {"rate": 1}).frame.duration
     incidents = []
@@ -63,6 +65,7 @@ def _incident_tables(top: Table, origin: Origin) -> Iterator[tuple[Table, Origin
     if not listed:
         return
     where = origin._replace(line=top.lines["incidents"])
+    # The YAML reader returns a list as a subclass of `Table`, and a mapping as a plain `Table`.
     if not isinstance(listed, Table) or type(listed) is Table:
         fix = "Start each incident with a dash."
         raise where.invalid("it must be a list", fix, "incidents")

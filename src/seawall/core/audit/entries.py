@@ -25,6 +25,7 @@ MAX_NUMBER = 2**63 - 1
 
 # The level of an entry. `ROUTINE` is an application's own traffic, such as `job.cancel()`. A `PART`
 # is one object's share of a bulk action, and is listed only when that object is asked for.
+# Every other entry is `NOTABLE`.
 NOTABLE, ROUTINE, PART = range(3)
 
 _PAST_TENSE = {

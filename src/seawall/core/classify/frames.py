@@ -58,7 +58,7 @@ _LATER_REQUEST: dict[tuple[str, str], Callable[[Any], object]] = {
 
 
 def package_of(module: object) -> str:
-    """The top-level package of a module. httpx2 and httpcore2 have the errors of their parents."""
+    """The top-level package of a module. httpx2 counts as httpx, and httpcore2 as httpcore."""
     package = str(module).partition(".")[0]
     return package[:-1] if package in ("httpx2", "httpcore2") else package
 

@@ -49,7 +49,7 @@ def permanent_error(error: Any) -> Classification:
 
 
 def _is_part_of_seawall(module: str) -> bool:
-    # The demo is an application like any other.
+    # The demo's errors are treated as a user's errors, although it is inside this package.
     return module.partition(".")[0] == "seawall" and not module.startswith("seawall.demo.")
 
 

@@ -81,7 +81,7 @@ _GRPC_CODES = {
     "PERMISSION_DENIED": _DECLINED,
     "UNAUTHENTICATED": _DECLINED,
     "UNIMPLEMENTED": _DECLINED,
-    # An earlier attempt may be what made it exist.
+    # Not `no_effect`, because an earlier attempt of this call may have created the object.
     "ALREADY_EXISTS": DEFINITE,
 }
 _GRPC_NOT_CONNECTED = ("failed to connect to all addresses", "DNS resolution", "errors resolving")

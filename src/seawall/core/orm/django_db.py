@@ -121,7 +121,7 @@ def _roll_back_transactions(connections: Any, outer: Sequence[Any]) -> list[str]
     lost = []
     for each in connections.all(initialized_only=True):
         if each.in_atomic_block and each not in outer:
-            # Nothing resets a block that was never left, so the thread gets a new connection.
+            # Django cannot reset an `atomic()` block that never ended, so replace the connection.
             with suppress(Exception):  # The transaction or the connection had already failed.
                 if each.connection is not None and _has_written(each):
                     lost.append(each.alias)

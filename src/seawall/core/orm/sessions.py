@@ -124,7 +124,7 @@ def adopt(closed: ClosedSession) -> bool:
     """On the caller's thread, attach the rows that a call has loaded to the caller's session.
 
     They then load their relations, and changes to them are committed, as if the call had not
-    moved. Returns false if the call's commit has missed writes in the caller's session.
+    moved. Returns false if the call committed while the caller's session has uncommitted writes.
     """
     registry = closed.registry
     if registry is None:

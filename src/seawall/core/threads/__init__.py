@@ -1,4 +1,4 @@
-"""The home of seawall's threads. Nothing outside this package starts one by itself.
+"""Starts and manages all of seawall's threads. No other package starts a thread directly.
 
 | To | Use |
 |---|---|

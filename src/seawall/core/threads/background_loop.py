@@ -70,7 +70,7 @@ class BackgroundLoop(ThreadOwner):
                     self._start(None)
 
     def flush(self, until: int) -> None:
-        """Wait for the calls that are due, at most until that time. An idle thread then ends."""
+        """Wait for the calls that are due, up to the time `until`. An idle thread then ends."""
         while (
             self._is_running and (self._is_woken or self._is_working) and SYSTEM_CLOCK.now() < until
         ):

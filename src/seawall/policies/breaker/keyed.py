@@ -86,6 +86,6 @@ class KeyedBreaker(KeyedPolicy[CircuitBreakerSettings], BreakerGate):
         return (yield from (self._keys.get(key) if key_decides else self.backend).admit())
 
     def _peek(self) -> KeyCircuit:
-        """Reading must not add the key."""
+        """Return the key's circuit for reading. An unknown key is not added to the table."""
         key = self.fixed_key()
         return self._keys.get(key) if key in self._keys.circuits else self._keys.create(key)

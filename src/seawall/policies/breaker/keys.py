@@ -1,9 +1,11 @@
 """The circuits of a breaker's keys: one state and one sliding window for each key.
 
-A `CircuitBreaker` creates one `KeyCircuits` table when `keyed_by` or `for_key` is first used. The
-table holds a `KeyCircuit` for each key, up to the setting `max_keys`.
+A key is a value such as a tenant or a host. A `CircuitBreaker` creates one `KeyCircuits` table when
+`keyed_by` or `for_key` is first used. The table holds a `KeyCircuit` for each key, up to the
+setting `max_keys`.
 
-See `policies/shared/__init__.py` for *backend*, and `state_machine.py` for *phase*.
+See `policies/shared/__init__.py` for *backend*, `state_machine.py` for *phase*, and `backend.py`
+for *fast path*.
 """
 
 from collections import OrderedDict
@@ -33,8 +35,8 @@ _LOG_THROTTLE = Throttle(per_minute=1)
 class KeyCircuit(BreakerBackend):
     """The backend of one key. It uses the breaker's lock, and the totals of all keys.
 
-    A change to the breaker's settings or listeners does not visit its keys. It raises the table's
-    `generation`, and each key calls `refresh` before its next call.
+    A change to the breaker's settings or listeners does not update each key at once. It increases
+    the table's `generation`. A key with an older generation calls `refresh` before its next call.
     """
 
     __slots__ = ("generation", "key", "last_used", "table")
@@ -44,7 +46,7 @@ class KeyCircuit(BreakerBackend):
         self.last_used = now = self.policy.clock.now()
         self.machine = machine = StateMachine(table.parent.machine.settings, now, table.random)
         machine.phase.key_backend = self
-        # `initial_state` is that of the whole breaker.
+        # A key always starts closed. The setting `initial_state` is only for the whole breaker.
         if machine.phase.state is not State.CLOSED:
             machine.transition_to(State.CLOSED, now)
             machine.pending_events.clear()
@@ -64,7 +66,10 @@ class KeyCircuit(BreakerBackend):
         self.refresh_fast_path()
 
     def queue_event(self, event: PendingEvent) -> None:
-        """Listeners would take any other event of the state machine for the whole breaker's."""
+        """Queue a state transition as an event of this key, and drop all other events.
+
+        The others do not name a key, so they would seem to be about the whole breaker.
+        """
         if event[0] is CircuitBreakerStateTransition:
             self.policy.queue_event(CircuitBreakerKeyStateTransition, *event[1:], self.key)
             self.table.on_changed(self)
@@ -93,8 +98,9 @@ class KeyCircuit(BreakerBackend):
 class KeyCircuits:
     """The table of a breaker's keys, under the breaker's lock. `parent` is the breaker's backend.
 
-    Only a closed key is ever dropped: once it is idle, or sooner if the table is full and its
-    window has no failed or slow call. New keys do that work, so the table needs no thread.
+    Only a closed key is ever dropped. It must also be idle, and have no failed or slow call in its
+    window. When the table is full, one of these two conditions is enough. Old keys are dropped
+    when a new key is added, so the table needs no thread.
     """
 
     def __init__(self, parent: BreakerBackend) -> None:
@@ -132,11 +138,14 @@ class KeyCircuits:
         return KeyCircuit(self, key)
 
     def prepare(self) -> Steps[bool]:
-        """Return whether a call's key decides about it. If not, the whole breaker does."""
+        """Return whether the key's circuit decides if the next call is admitted.
+
+        It does not while the whole breaker is in a state set by hand, such as `FORCED_OPEN`.
+        """
         return ready(self.parent.state in AUTOMATIC)
 
     def on_changed(self, circuit: KeyCircuit) -> None:
-        """Note that a key has changed state, or has had a bad call. Runs under the lock."""
+        """Note that a key changed state, or had a failed or slow call. Runs under the lock."""
         if circuit.machine.phase.state is State.CLOSED:
             self._not_closed.discard(circuit)
         elif self.circuits.get(circuit.key) is circuit:
@@ -171,7 +180,8 @@ class KeyCircuits:
         policy = self.parent.policy
         with policy.lock:
             now = policy.clock.now()
-            # Reading can lower the longest duration, which the keys' fast paths depend on.
+            # `read` can lower `successes.longest`. Each key's `fast_path_limit` is computed from
+            # that value, so every key must refresh.
             self.generation += 1
             return replace(
                 own,
@@ -209,7 +219,8 @@ def _may_drop(circuit: KeyCircuit, now: int, is_full: bool) -> bool:
     if phase.state is not State.CLOSED or not (is_idle or is_full):
         return False
     counts = phase.window.read(now)
-    # A count window never forgets, so keys that failed once and left would fill the table.
+    # In a count-based window, only new calls remove a failure. So a full table must drop idle keys
+    # that have failures, or keys that failed once and were never used again would fill it.
     return (is_idle and is_full) or not (counts.failed or counts.slow)
 
 

@@ -139,7 +139,7 @@ class CircuitBreakerSettings(SharedSettings):
 
     @property
     def calls_needed(self) -> int:
-        """The calls from which rates count. A full window of calls is always enough."""
+        """How many calls are needed before the rates apply. A full window is always enough."""
         minimum = self.minimum_number_of_calls
         return minimum if self.counts_seconds else min(minimum, self.sliding_window_size)
 
@@ -150,7 +150,10 @@ class CircuitBreakerSettings(SharedSettings):
 
 
 def _replaced_settings(consecutive_failures: int | None) -> dict[str, Any]:
-    """Failures in a row are a window in which every call has failed. One probe then decides."""
+    """Return the settings that express "N failures in a row" as a window and a rate.
+
+    The window has N calls, and all of them must fail. A half-open breaker admits one probe.
+    """
     if consecutive_failures is None:
         return {}
     return {

@@ -1,7 +1,9 @@
 """The actuator's endpoints that retry, cancel or delete many jobs or workflow runs at once.
 
 The request lists each job or run with its revision, as `selections.py` returned them. So an action
-changes only what its user has seen or counted, and skips what has changed since.
+changes only the jobs or runs that the user selected, and skips those that have changed since.
+
+See `core/audit/conditions.py` for *revision*.
 """
 
 from typing import Any
