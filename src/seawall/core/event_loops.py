@@ -23,7 +23,7 @@ def in_trio() -> bool:
         return False
     try:
         trio.lowlevel.current_task()
-    except (RuntimeError, AttributeError):  # The second, while another thread imports Trio.
+    except (RuntimeError, AttributeError):  # No task, or another thread is still importing Trio.
         return False
     return True
 

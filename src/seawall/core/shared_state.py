@@ -4,6 +4,7 @@ A policy with `store=` keeps its state in a *store* (SQLite, PostgreSQL or Redis
 holds for the *fleet*: all the processes that use that store. `stores/` implements this interface,
 and `policies/shared/` calls it. There are five groups of operations:
 - Rate limits: `apply_limiter_ops` runs the algorithms of `rate_algorithms.py` in the store.
+- Bulkheads: `lease_permits` grants permits, which expire unless the process renews them.
 - Membership: `heartbeat` counts the live processes, so that each knows its share of a limit.
 - Records: named texts in a *collection*, such as the states of circuit breakers.
 - The audit trail, which has an entry for each action of an operator.
@@ -47,10 +48,10 @@ class OpCode(IntEnum):
     RESERVE = 1  # The longest wait that is acceptable.
     REFUND = 2  # When the permits were reserved for.
     CHARGE = 3
-    DRAIN = 4  # Unused. It leaves `permits` of the free permits.
+    DRAIN = 4  # Nothing. The operation discards the free permits, except for `permits` of them.
     PAUSE = 5  # How long.
     READ = 6
-    TAKE = 7  # Unused. It takes as many of the permits as are free now.
+    TAKE = 7  # Nothing. The operation takes as many of the permits as are free now.
     ADVANCE = 8  # When the permits were reserved for. It moves them to an earlier time if it can.
 
 

@@ -81,7 +81,9 @@ def standard(
     budget, a circuit breaker, and a time limit for each attempt. A returned HTTP response with a
     transient status is a failure too.
 
-    - `timeout` defaults to 30 seconds, and `attempt_timeout` to a third of it.
+    - `timeout` defaults to 30 seconds, or to `max_attempts` times `attempt_timeout` if that is
+      given and longer. `attempt_timeout` defaults to `timeout` divided by `max_attempts`, or by 3
+      if there are more attempts.
 
     - `idempotent` lets an attempt start while one that timed out is still running.
 

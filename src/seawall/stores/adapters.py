@@ -1,6 +1,6 @@
 """Adapters for the application's own database connection, which it passes as `conn=`.
 
-With `queue.enqueue(..., conn=session)`, a job is stored in the application's transaction. The
+With `task.options(conn=session).enqueue()`, a job is stored in the application's transaction. The
 connection may come from SQLAlchemy, Django, psycopg, psycopg2, asyncpg or sqlite3. `adapt` gives
 them all one interface.
 

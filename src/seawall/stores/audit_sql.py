@@ -27,7 +27,7 @@ from seawall.stores.sql import SqlStore
 
 #: The entries that each group keeps.
 MAX_PER_GROUP = 20_000
-# More than one write adds, so that deleting outruns writing.
+# This is more entries than one write adds, so the table shrinks faster than it grows.
 _MAX_DELETED = 2000
 
 SCHEMA = Schema(

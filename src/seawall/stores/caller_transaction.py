@@ -1,4 +1,4 @@
-"""Runs seawall's statements inside the caller's own transaction, as for `enqueue(conn=...)`.
+"""Runs seawall's statements inside the caller's own transaction, as for `options(conn=...)`.
 
 A job that is enqueued in this way exists only if the application commits. Queues and workflows call
 `batch_in_transaction`, which first checks that `conn` reaches the same database as the store. If

@@ -28,6 +28,8 @@ indexes, `BIGINT`, `TEXT`, `DOUBLE PRECISION`), with these for the rest:
 PostgreSQL cannot tell the type of a lone `None`: write `CAST(:x AS BIGINT) IS NULL`. SQLite needs
 a `WHERE` between `INSERT ... SELECT` and `ON CONFLICT`. In a join with a table that it last saw
 empty, PostgreSQL reads the whole table, which `among` and `in` prevent.
+
+`column || ''` has the column's value, but keeps the planner from using an index on that column.
 """
 
 import json
@@ -45,7 +47,8 @@ Execute: TypeAlias = Callable[[str, Parameters], Rows]
 
 NO_PARAMETERS: Parameters = {}
 
-# These name indexes, which take no schema. A migration sets its search path instead.
+# Names in these statements get no schema prefix, because a new index's name cannot have one. A
+# migration sets its search path instead.
 _DEFINITION = re.compile(r"\s*(CREATE|ALTER|DROP)\b")
 _TOKEN = re.compile(r"'[^']*'|\{each (\w+)\(([^)]*)\)\}|\{(\w+)(?: (\w+))?\}|(?<![:\w]):(\w+)")
 _MAX_NAME_LENGTH = 29  # With the longest prefix, PostgreSQL's 63 bytes.

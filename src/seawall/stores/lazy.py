@@ -79,7 +79,7 @@ class LazyStore(SqlStore):
         return require_durable(self.target(), "a queue, workflow or election")
 
     def shared_target(self) -> Store:
-        """Like `target`, for shared policies."""
+        """Like `target`, for shared policies. Django's store gives them another one in tests."""
         return self.target()
 
     @property
@@ -206,7 +206,7 @@ class _ForwardingState(SharedState):
 
 
 class _ForwardingRedis(_ForwardingState, Store):
-    """A redirected Redis store. It is its own shared state, and still takes no durable work."""
+    """A redirected Redis store. It is its own shared state. Queues and workflows reject it."""
 
     engine = "redis"
 
@@ -242,7 +242,10 @@ _stores: WeakSet[Store] = WeakSet()
 
 
 def redirectable(open_store: Callable[[], Store], namespace: str) -> Store:
-    """Return `open_store()`, which `redirect_stores` can redirect. During one, do not open it."""
+    """Open a store, and register it so that `redirect_stores` can redirect it.
+
+    Inside a `redirect_stores` block, it returns a `LazyStore`, so the real database is not opened.
+    """
     if _redirections:
         return LazyStore(open_store, namespace)
     store = open_store()
@@ -277,9 +280,10 @@ def _suspend_shared_policies() -> None:
 
 
 def _make_lazy(store: Any, undo: ExitStack) -> None:
-    """Change the class of a plain store until `undo`, so that it pays nothing outside tests.
+    """Make a plain store forward its operations, until `undo` closes.
 
-    It keeps its attributes. Those that are forwarded are properties, which take precedence.
+    This changes the store's class, so that forwarding costs no time outside tests. The store keeps
+    its attributes. Those that are forwarded are properties, which take precedence.
     """
     lazy = LazyStore(lambda: store, store.namespace)
     # Policies keep the shared state, not the store.

@@ -1,4 +1,7 @@
-"""The table and the SQL behind leader election. `election/` is the user of this module.
+"""The table and the SQL behind leader election.
+
+`election/` holds leases through this module. Other features put `CURRENT` in a statement, so that
+only the leader's write takes effect.
 
 Invariants:
 - A row is never deleted, so its fence only rises.
@@ -6,7 +9,8 @@ Invariants:
 - A statement may still run after its client has timed out. So no statement may shorten a lease that
   it does not end, or revive one that has ended.
 
-See `dialect.py` for the SQL's `{macros}`.
+See `docs/reference/glossary.md` for *lease*, *fence* and *term*, and `dialect.py` for the SQL's
+`{macros}`.
 """
 
 import os

@@ -96,7 +96,8 @@ class PostgresConnection:
         # Set by the pool for the current use.
         self.taken_at, self.writes = 0, False
         self._prepared: dict[tuple[object, ...], bytes] = {}
-        #: Whether the last request commits with no report, so that `is_committing` cannot tell.
+        #: Whether the last request did not ask the server to reply before its commit.
+        #: `is_committing` then cannot tell that the commit has begun.
         self.is_commit_unreported = False
         self._refresh_at, self._has_standby = 0, True
         self._sending = self._failed = False
@@ -113,7 +114,7 @@ class PostgresConnection:
 
     def _set_up(self) -> None:
         """Enter pipeline mode, configure the session, and find out if there is a pooler."""
-        # One result that it cannot hold would fail every commit of a worker, for ever.
+        # If the encoding could not hold one job's result, every commit of its worker would fail.
         encoding = self._driver.info.parameter_status("server_encoding")
         if encoding not in ("UTF8", "SQL_ASCII"):
             raise IncompatibleStore(

@@ -119,7 +119,10 @@ class KeyCount:
         return self.keys > 1000 and SYSTEM_CLOCK.now() < self.counted_at + self.keys * 10_000
 
     def is_used_up(self, max_keys: int, new_keys: int) -> bool:
-        """Whether to count again. Others add keys too, so one count covers 1/16 of those free."""
+        """Whether to count again.
+
+        Other processes add keys too, so this one recounts when it has used 1/16 of the free keys.
+        """
         return 16 * (self.added + new_keys) > max_keys - self.keys
 
 
@@ -197,7 +200,8 @@ class SqlSharedState(SharedState):
         holders, grant = apply_claim(claim, before, now)
         if holders is None:
             return grant
-        # Kept while empty too, or a writer that saw it full would take the empty row as absent.
+        # A record with no holders is kept too. If it expired, a writer that had read it earlier
+        # could overwrite it without noticing the change.
         expires = max([now + claim.lease, *(each.expires for each in holders.values())])
         won = self.compare_and_swap(
             "bulkheads", seen, {claim.name: SharedRecord(encode_json(holders), expires)}, timeout
@@ -267,7 +271,8 @@ class SqlSharedState(SharedState):
         for name, record in records.items():
             old = seen.records.get(name)
             self._new_rows += old is None
-            # A new row starts at random, so that it is never mistaken for the next of another.
+            # A new row gets a random revision, so that its write cannot pass for an update of a row
+            # that another process has just added.
             revision = int.from_bytes(os.urandom(7)) if old is None else old.revision + 1
             rows.append((name, record.text, record.expires, revision))
         return _COMPARE_AND_SWAP, {"board": collection, "records": rows, "seen": seen.now}

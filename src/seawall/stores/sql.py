@@ -73,13 +73,14 @@ class SqlStore(Store):
     def resolve(self) -> "SqlStore":
         """Return the store that does this one's work now, which is itself unless it is lazy.
 
-        The result can change between tests. So tie to it any memory of what the database holds.
+        The result can change between tests. So a cache of the database's contents must be kept for
+        each result, and not for this store.
         """
         return self
 
     @property
     def clock(self) -> Clock:
-        """The clock of this process that the store's time follows. Only a test's is not real."""
+        """The clock of this process that the store's time follows. A test may replace it."""
         return self._clock
 
     @property
@@ -159,7 +160,7 @@ class SqlStore(Store):
         return []
 
     def listen(self, on_notification: Callable[[str], None]) -> Callable[[], None]:
-        """Call `on_notification(topic)` for each notification. Returns the unsubscriber."""
+        """Call `on_notification(topic)` for each notification. Returns a function to stop."""
         return lambda: None
 
     def unblock(self) -> None:

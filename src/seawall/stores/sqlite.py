@@ -37,8 +37,9 @@ T = TypeVar("T")
 _MIN_SQLITE_VERSION = (3, 35)
 _CHECKPOINT = "PRAGMA wal_checkpoint(PASSIVE)"
 _COMMITS_PER_CHECKPOINT = 400
-# The log is cut back to this size when it starts over, so a larger file is overdue. That catches
-# large commits, and processes that make only a few. Measuring it slows the next flush.
+# The log is cut back to this size when it starts over, so a larger log needs a checkpoint. Counting
+# commits would miss large commits, and processes that make only a few. The size is read only now
+# and then, because that slows the next flush.
 _MAX_WAL_BYTES = 16 * 2**20
 _MEASURE_EVERY = 50 * MILLISECOND
 # A connection keeps the statistics that it has read. See `_forget_statistics`.

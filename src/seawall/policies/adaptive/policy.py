@@ -38,7 +38,7 @@ from seawall.policies.adaptive.settings import (
 )
 from seawall.policies.wait_queue import Waiter, WaitQueue
 
-# The part of the limit that calls of each priority may fill.
+# Calls of each priority may fill this multiple of the limit.
 _SHARES = {Priority.CRITICAL: 1.5, Priority.HIGH: 1.25, Priority.NORMAL: 1.0, Priority.LOW: 0.75}
 
 

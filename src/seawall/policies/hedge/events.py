@@ -29,7 +29,10 @@ class HedgeWon(Event):
 
 @dataclass(frozen=True)
 class HedgeSuppressed(Event):
-    """A hedge was due but did not start. `limit` names the setting that prevented it."""
+    """A hedge was due but did not start. `limit` names the setting that prevented it.
+
+    It is "arguments" if two attempts could not share an argument, such as a file or a cursor.
+    """
 
     kind, type = "hedge", "SUPPRESSED"
     limit: str

@@ -4,8 +4,8 @@ The *audit trail* lists operators' actions, such as forcing a circuit breaker op
 `controller.py`) keeps it here if it has no database to write to. An entry's *source* is where the
 action came from: the dashboard, the HTTP API, the command line or code.
 
-The number of a breaker's latest entry is its *revision*, with which an action can detect that
-somebody else has acted first.
+The number of a breaker's latest entry is its *serial*. It is part of the breaker's revision, with
+which an action can detect that somebody else has acted first.
 """
 
 from collections.abc import Iterator

@@ -59,7 +59,7 @@ class RetryBase(Policy[RetrySettings]):
         self.success_counter = self._successes_without_retry if is_plain else None
 
     def _note_streams(self, found: bool) -> None:
-        """Record whether a call had a stream. After the first, every call records positions."""
+        """Record whether a call had a stream. Once one has, every call records positions."""
         if not self._takes_streams and found is not self._takes_streams:
             with self.lock:
                 self._takes_streams = self._takes_streams or found

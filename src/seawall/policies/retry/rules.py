@@ -3,7 +3,7 @@
 `Retry` calls these functions after a failed attempt. They need only the settings, so queued jobs
 and workflow steps use them too.
 
-- An *outcome* is an attempt's error, or a *bad result*: one that the user's predicate rejects.
+- An *outcome* is an attempt's error, or a *bad result*: one for which `result_predicate` is true.
 - `wall()` returns the Unix time in nanoseconds.
 """
 

@@ -224,7 +224,7 @@ class SharedBreakerBackend(BreakerBackend):
         return phase.state is State.CLOSED if self._is_isolated else phase is not self._shared_phase
 
     def _set_isolated(self, is_isolated: bool) -> None:
-        """Runs under the lock."""
+        """Start or end this process's isolation from the fleet. Runs under the lock."""
         if is_isolated != self._is_isolated:
             self._is_isolated = is_isolated
             self.machine.set_local(is_isolated or self.client.is_down, self.policy.clock.now())
@@ -327,7 +327,7 @@ class SharedBreakerBackend(BreakerBackend):
                 self.refresh_fast_path()
 
     def _open_fleet(self, exceeded: list[PendingEvent]) -> None:
-        """Runs under the lock."""
+        """Open the breaker here, and mark that phase as the fleet's. Runs under the lock."""
         machine = self.machine
         self._set_isolated(False)
         if machine.phase.state is State.CLOSED:

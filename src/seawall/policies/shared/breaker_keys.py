@@ -52,7 +52,8 @@ class WindowReport(NamedTuple):
 class KeyRecord(NamedTuple):
     """The fleet's state of one key. It is stored as a JSON list, so the order must not change.
 
-    Each change of state has a new `epoch`. It is empty until the first. Times are the store's.
+    Each change of state has a new `epoch`. The epoch is empty until the first change. Times are the
+    store's.
     """
 
     epoch: str = ""

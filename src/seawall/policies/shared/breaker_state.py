@@ -1,6 +1,6 @@
 """A shared breaker's state as it is stored, and how one process's update is merged into it.
 
-Everything here is a pure function, so a merge can run again when its write loses a race.
+Nothing here does I/O, so a merge can run again when its write loses a race.
 
 `shared/breaker.py` reads the record, calls `merge`, and writes the result if nobody else has
 written meanwhile. `now` is the store's time, in microseconds. `local_now` is the process's own, in

@@ -165,7 +165,7 @@ class StoreClient(Member):
         return membership
 
     def mark_sent(self) -> None:
-        """Time the store from now. `send_batch` calls it between round trips, if it makes many."""
+        """Restart the store's timeout. A long `send_batch` calls it between round trips."""
         self._batch_sent_at = SYSTEM_CLOCK.now()
 
     def mark_answered(self) -> None:

@@ -3,7 +3,8 @@
 A circuit breaker with `store=` opens in all processes when their calls together reach a threshold.
 So each process writes a *report* of its recent calls, and `fleet_window.py` *pools* the reports,
 which means that it adds them up. `SharedBreakerBackend` owns one `Reporter`, and calls `run` on its
-background thread. A *bad* call is one that failed or was slow.
+background thread. A *bad* call is one that failed or was slow. A *slice* is the counts of the calls
+in one short period.
 
 See `breaker_state.py` for *epoch*, `client.py` for *client*, and `monitor.py` for *monitor*.
 """
@@ -55,7 +56,7 @@ class Reporter:
         return self._client.state.clock.now() // MICROSECOND
 
     def set_store_time(self, now: int) -> None:
-        """Record the store's current time, for the reports' timestamps."""
+        """Record the store's current time in microseconds, for the reports' timestamps."""
         self._clock_offsets.append(now - self.local_time())
 
     def schedule(self, calls: CallSlice, settings: CircuitBreakerSettings) -> None:
@@ -71,7 +72,7 @@ class Reporter:
         self._interval, self._check_until = 0, SYSTEM_CLOCK.now() + _CHECK_DURATION
 
     def make_due(self) -> bool:
-        """Make a scheduled report due. Returns whether there is one."""
+        """Make a scheduled report due, as the store closes. Returns whether there is one."""
         if self._interval is not None:
             self._interval = 0
         return self._interval is not None
@@ -106,7 +107,8 @@ class Reporter:
         reports = {member: CallReport.read(record) for member, record in seen.records.items()}
         exceeded, is_widespread, processes = check_thresholds(reports, epoch, seen.now, settings)
         if exceeded and not is_widespread and processes == 1:
-            # A process with no peers is the whole fleet. The next one should find the breaker open.
+            # A process with no peers is the whole fleet. It opens the breaker in the store, for the
+            # processes that start later.
             return exceeded if client.heartbeat(timeout).members == 1 else []
         return exceeded if is_widespread else []
 

@@ -1,8 +1,8 @@
 """`ThreadPoolBulkhead`: runs calls on a bounded pool of threads with a bounded queue.
 
 Users give a slow dependency its own pool, so that it cannot occupy the application's threads. It
-follows Resilience4j's policy of the same name. *Core* threads stay when they are idle. Extra
-threads start only when the queue is full, and end soon.
+follows Resilience4j's policy of the same name. *Core* threads stay for at least a minute when they
+are idle. Extra threads start only when the queue is full, and end soon.
 
 An `OffloadedCall` is a function with its caller's context and its future
 (`core/threads/offload.py`).

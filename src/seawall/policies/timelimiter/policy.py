@@ -70,7 +70,8 @@ class TimeLimiter(TimeLimiterBase):
         if shape is Shape.GENERATOR:
             return lambda fn, args, kwargs: self.check_function(fn, shape)
 
-        # A layer further in could wait beyond the deadline, and a client knows only the real time.
+        # A call that promises to end by the deadline needs no thread. That does not hold if a layer
+        # further in can wait, or under a test's clock, which an HTTP client does not follow.
         can_trust_call = not rest and self.clock is SYSTEM_CLOCK
 
         def link(fn: Fn, args: Args, kwargs: Kwargs) -> Any:

@@ -70,7 +70,7 @@ class WaitingJobs(NamedTuple):
 
 
 _QUEUES = "{each queues(name TEXT)} AS q"
-# In order, so that two workers that start together cannot deadlock.
+# Rows are locked in a fixed order, so that two workers that start together cannot deadlock.
 _REGISTER = f"""INSERT INTO {{queues}} (name) SELECT name FROM {_QUEUES} WHERE 1 = 1 ORDER BY name
     ON CONFLICT DO NOTHING"""
 _ADD_DEFAULT_TURNS = f"""INSERT INTO {{partitions}} (queue, name, source, turn_at)

@@ -28,7 +28,7 @@ class PlanRow(NamedTuple):
 
 
 _GIVEN = "{each given(workflow TEXT, plan TEXT, version BIGINT, outline TEXT, retention BIGINT)}"
-# In order, so that two workers cannot deadlock.
+# Rows are locked in a fixed order, so that two workers cannot deadlock.
 _DECLARE = f"""INSERT INTO {{plans}} (workflow, plan, version, outline, retention, served_until)
     SELECT workflow, plan, version, outline, retention, 0 FROM {_GIVEN} AS g WHERE 1 = 1
     ORDER BY workflow, plan ON CONFLICT (workflow, plan) DO NOTHING"""
@@ -62,7 +62,7 @@ _STALE_CLAIMS = f"""SELECT id, fence, worker, CASE WHEN lease_until <= {{now}} T
     AND (lease_until + :age <= {{now}}
         OR (SELECT due FROM {{runs}} WHERE job = id) + :leeway + :age <= {{now}})
     LIMIT {SWEEP_SIZE}"""
-# Nobody promotes the delayed jobs of a workflow that has no worker at all.
+# If a workflow has no worker at all, nobody makes its delayed jobs ready.
 _STRANDED = f"""SELECT workflow, version FROM {{plans}} AS p WHERE served_until < {{now}} AND (
     EXISTS (SELECT 1 FROM {{jobs}} WHERE queue = {_QUEUE} AND task = p.plan AND state = 'ready')
     OR EXISTS (SELECT 1 FROM {{jobs}} WHERE queue = {_QUEUE} AND task = p.plan

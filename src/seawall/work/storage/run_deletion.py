@@ -1,11 +1,12 @@
 """The SQL that deletes workflow runs. These functions block.
 
 `Run.delete` calls `delete`. One elected worker calls `prune`, for runs that ended longer ago than
-their *retention*. A run's *children* are the runs that its steps have started.
+their *retention*. A run's *children* are the runs that its steps have started. A *plan* is one
+version of a workflow (`plans.py`).
 
 A run is deleted in one transaction, with its job, journal, tags and messages. Its children become
-*orphans* in that transaction, and later ones delete them. So no transaction is large, and a run
-that still exists has all its children.
+*orphans* in that transaction, and later transactions delete them. So no transaction is large. A
+child is never deleted before its parent, so a run that still exists has all its children.
 """
 
 from collections.abc import Mapping, Sequence
@@ -29,7 +30,8 @@ _WITH_STALE_RUNS = f"""SELECT workflow, plan, retention FROM {{plans}} AS p WHER
         AND ended_at IS NOT NULL ORDER BY ended_at LIMIT 1) <= {{now}} - retention
     LIMIT {_PLANS_PRUNED_AT_ONCE}"""
 _CHILDREN = "(SELECT count(*) FROM {runs} AS c WHERE c.parent = r.job)"
-# A late result can reopen a child before its parent hears of it. The child still needs the parent.
+# A child that has ended can go on again: a step that timed out may succeed late, and need an undo.
+# The parent may not know that yet, and must be kept until the child has ended again.
 _NO_OPEN_CHILD = """(SELECT 1 FROM {runs} AS c WHERE c.parent = %s
     AND c.status NOT IN ('completed', 'compensated') LIMIT 1) IS NULL"""
 _IS_OVER = f"""(SELECT state FROM {{jobs}} WHERE id = r.job) = 'succeeded'
@@ -51,7 +53,8 @@ _DELETE_UNLESS_CHILD = _DELETE_JOBS % (
     f"""(SELECT 1 FROM {{runs}} WHERE job = id AND coalesce(parent, '{ORPHAN}') = '{ORPHAN}'
         AND coalesce(:seen, {_REVISION}) = {_REVISION}) = 1"""
 )
-# The run's own row goes last. If it was gone before, its id's messages are for the next run.
+# The runs that have just lost their job. Their row in `runs` marks them, so it is deleted last. An
+# id with no such row keeps its messages: they are signals for a future run with that id.
 _GONE = """WITH gone AS MATERIALIZED (SELECT id FROM {each wanted(id TEXT)} AS w
     WHERE (SELECT 1 FROM {jobs} AS j WHERE j.id = w.id) IS NULL
     AND (SELECT 1 FROM {runs} WHERE job = w.id) = 1)"""
@@ -88,7 +91,8 @@ def status_and_parent(store: SqlStore, job: str) -> tuple[Any, ...] | None:
 def prune(store: SqlStore, term: tuple[str, int]) -> bool:
     """Deletes some orphans, expired signals, and runs past their own version's retention.
 
-    Returns whether more may be left.
+    `term` is the name and fence of the caller's election. Runs past their retention are deleted
+    only while it is the leader. Returns whether more may be left.
     """
     more = bool(_delete_orphans(store)) | messages.drop_expired(store)
     found = store.read(_WITH_STALE_RUNS, timeout=WORKER_TIMEOUT)

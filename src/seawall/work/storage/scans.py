@@ -90,7 +90,7 @@ def merged(store: SqlStore, scans: Sequence[Scan], after: Key | None, wanted: in
     """
     if not scans:
         return
-    # One more shows that there is a next page, and another that the last key has no tie.
+    # One extra row shows that there is a next page, and a second that the last key has no tie.
     size = min(wanted + 2, MAX_ROWS)
     first_size = min(size, 2 * size // len(scans) + 3)
     scripts = [scan.statements(after, first_size) for scan in scans]

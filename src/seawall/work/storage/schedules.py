@@ -80,7 +80,7 @@ _PENDING = f"""{_SELECT} WHERE {_IN_QUEUES} AND (declared_until <= {{now}} + :ma
 _ALL = f"{_SELECT} WHERE removed_at IS NULL"
 _ONE = f"{_SELECT} WHERE id = :id"
 
-# In order, so that two workers that start together cannot deadlock.
+# Rows are locked in a fixed order, so that two workers that start together cannot deadlock.
 _INSERT = f"""INSERT INTO {{schedules}} ({_COLUMNS}) SELECT {_NEW} FROM {_GIVEN}
     WHERE 1 = 1 ORDER BY new_id ON CONFLICT DO NOTHING"""
 _CHANGED = (f"{each} = new_{each}" for each in ScheduleRow._fields[3:] if each != "revision")
