@@ -183,3 +183,19 @@ def test_a_catch_all_logs_what_may_be_a_bug_once_and_without_its_text(mode, capl
 def test_an_outage_or_an_error_that_was_named_is_not_logged(caplog, key, error):
     assert seawall.Fallback({key: Script(0)}).call(Script(error)) == 0
     assert caplog.records == []
+
+
+def test_transient_comes_after_every_class_but_exception():
+    def answer(error, *keys):
+        def fail():
+            raise error
+
+        return seawall.Fallback({key: lambda _, key=key: key for key in keys}).call(fail)
+
+    keys = (Exception, seawall.TRANSIENT, TimeoutError)
+    assert [answer(each, *keys) for each in (KeyError(), ConnectionError(), TimeoutError())] == [
+        *keys
+    ]
+    assert answer(ExceptionGroup("", [ConnectionError()]), seawall.TRANSIENT) is seawall.TRANSIENT
+    with pytest.raises(KeyError):
+        answer(KeyError(), seawall.TRANSIENT)

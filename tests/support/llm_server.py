@@ -18,13 +18,14 @@ WORDS = ["one ", "two ", "three"]
 class Step:
     """A stream sends `events` events, or all, and `then` ends, or does "cut", "error" or "hang".
 
-    Any other reply can be cut or hang before it starts.
+    Any other reply can be cut or hang before it starts. `body` replaces the reply, or the events.
     """
 
     status: int = 200
     headers: dict = field(default_factory=dict)
     events: int | None = None
     then: str | None = None
+    body: dict | list | None = None
 
 
 class LlmServer(ThreadingHTTPServer):
@@ -67,11 +68,12 @@ class _Handler(BaseHTTPRequestHandler):
         server.headers.append(self.headers)
         step = server.script.pop(0) if server.script else Step()
         if step.status == 200 and isinstance(body, dict) and body.get("stream"):
-            self._stream(step, events_for(self.path, body))
+            self._stream(step, step.body or events_for(self.path, body))
         elif step.then:
             self._break(step)
         else:
-            content = json.dumps(reply_for(self.path) if step.status == 200 else _ERROR).encode()
+            reply = step.body or (reply_for(self.path) if step.status == 200 else _ERROR)
+            content = json.dumps(reply).encode()
             self._start(step, "application/json", {"Content-Length": str(len(content))})
             self.wfile.write(content)
 

@@ -18,6 +18,7 @@ from seawall.core import classify
 from seawall.core.effects import note_hidden_error
 from seawall.core.guard import Guard, chain
 from seawall.core.log import Throttle, fields, log_failure
+from seawall.core.matchers import TRANSIENT
 from seawall.core.shapes import (
     Args,
     Fn,
@@ -47,18 +48,23 @@ class Fallback(Guard):
 
     `fallback` is one handler, or a mapping from exception classes to handlers. With a mapping, the
     handler of the error's nearest base class is used. An error that matches no class is raised. So
-    is an exception that a framework uses for control flow, such as Celery's `Retry`.
+    is an exception that a framework uses for control flow, such as Celery's `Retry`. The key
+    `seawall.TRANSIENT` matches every transient error, and comes just before `Exception`.
     """
 
     __slots__ = ("_handlers", "chain_refs")
 
     def __init__(self, fallback: FallbackLike) -> None:
         self.chain_refs = {}
-        self._handlers: dict[type, Fn]
+        self._handlers: dict[Any, Fn]
         self._handlers = dict(fallback) if isinstance(fallback, Mapping) else {Exception: fallback}
         for caught, handler in self._handlers.items():
-            if not (isinstance(caught, type) and issubclass(caught, Exception)):
-                raise TypeError(f"a fallback's keys are subclasses of Exception, not {caught!r}")
+            is_class = isinstance(caught, type) and issubclass(caught, Exception)
+            if not is_class and caught is not TRANSIENT:
+                raise TypeError(
+                    "a fallback's keys are subclasses of Exception, or seawall.TRANSIENT, "
+                    f"not {caught!r}"
+                )
             if not callable(handler):
                 raise TypeError(f"a fallback is a function, not a {type(handler).__name__}")
 
@@ -91,8 +97,12 @@ class Fallback(Guard):
         note_hidden_error(error)
         return partial(_call_handler, self._handlers[caught], to_handle, fn)
 
-    def _nearest_class(self, error: BaseException) -> type | None:
-        return next((cls for cls in type(error).__mro__ if cls in self._handlers), None)
+    def _nearest_class(self, error: BaseException) -> Any:
+        """Return the key of the handler for `error`: a class, `TRANSIENT` or `None`."""
+        nearest = next((cls for cls in type(error).__mro__ if cls in self._handlers), None)
+        if nearest in (None, Exception) and TRANSIENT in self._handlers:
+            return TRANSIENT if classify.is_transient(error) else nearest
+        return nearest
 
     def stream_layer(
         self, unfinished: UnfinishedResult, rest: Sequence[Guard]
@@ -123,7 +133,7 @@ class Fallback(Guard):
                     result = handle(args, kwargs)
                     if inspect.iscoroutine(result):
                         reject_awaitable(handle.args[0], result)
-                    return result
+                    return _finish(fn, result)
                 finally:
                     del handle  # It holds the error, whose traceback holds this frame.
 
@@ -135,7 +145,7 @@ class Fallback(Guard):
                     raise
                 try:
                     result = handle(args, kwargs)
-                    return await result if inspect.isawaitable(result) else result
+                    return _finish(fn, await result if inspect.isawaitable(result) else result)
                 finally:
                     del handle
 
@@ -182,6 +192,12 @@ def _call_handler(handler: Fn, error: Exception, fn: Fn, args: Args, kwargs: Kwa
     given = inspect.signature(fn).bind(*args, **kwargs)
     given.apply_defaults()
     return handler(error, *given.args, **given.kwargs)
+
+
+def _finish(fn: Fn, result: Any) -> Any:
+    """Return a handler's result. The call of an SDK first converts it, as it does its own."""
+    finish = getattr(type(fn), "_seawall_finish_fallback", None)
+    return result if finish is None else finish(fn, result)
 
 
 def _is_expected(error: BaseException) -> bool:

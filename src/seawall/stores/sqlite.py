@@ -314,7 +314,8 @@ class SqliteStore(SqlStore):
         if waited >= timeout:
             raise self.unavailable_error(
                 f"another connection has kept it locked for {describe(timeout)}; "
-                "a process may be paused, or in a long transaction"
+                "a process may be paused, or in a long transaction. If the caller has a "
+                "transaction open on this file, pass it as conn=, or commit first"
             )
         time.sleep(SYSTEM_CLOCK.random() * (0.002 if waited < SECOND else 0.02))
 

@@ -65,6 +65,9 @@ class SdkCall(Repeatable):
         """Return the SDK's own decision on `error`, or `None` to go by its classification."""
         return None
 
+    def check_empty_stream(self, last: Any) -> None:
+        """Raise if a stream with no content has failed. `last` is its last item."""
+
     def repeats_unanswered(self) -> bool:
         """Whether the request may be repeated while the server may still work on an attempt."""
         return True

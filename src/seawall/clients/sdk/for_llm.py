@@ -14,7 +14,13 @@ from typing import Any
 from seawall.clients.request import shorter
 from seawall.clients.sdk import llm_usage
 from seawall.clients.sdk.call import AsyncSdkCall, SdkCall, is_file
-from seawall.clients.sdk.llm_responses import AsyncLlmStream, LlmStream, is_opening, watch_body
+from seawall.clients.sdk.llm_responses import (
+    AsyncLlmStream,
+    LlmStream,
+    failure_in,
+    is_opening,
+    watch_body,
+)
 from seawall.clients.sdk.open_results import AsyncOpenResult, Hold, OpenResult
 from seawall.clients.sdk.protection import Protection
 from seawall.clients.sdk.request import LlmRequest, Usage
@@ -68,6 +74,9 @@ def install(client: Any, protection: Protection, library: Any) -> Any:
         return options if is_prepared else await base._copy_and_prepare(self, options)
 
     is_async = inspect.iscoroutinefunction(base.request)
+    # A fallback with the wrong parameters would otherwise fail first in an outage.
+    shape = (_AsyncLlmCall if is_async else _LlmCall).seawall_shape
+    protection.policies.check_function(llm_call, shape)
     members = {
         "request": request_async if is_async else request,
         "_copy_and_prepare": prepare_async if is_async else prepare,
@@ -79,6 +88,10 @@ def install(client: Any, protection: Protection, library: Any) -> Any:
     client.__class__ = type(base.__name__, (base,), members)
     client.max_retries = 0
     return client
+
+
+def llm_call(request: LlmRequest) -> None:
+    """Stands for every call when the policies are checked. Their errors show its name."""
 
 
 class _LlmCall(SdkCall):
@@ -156,6 +169,26 @@ class _LlmCall(SdkCall):
         if self._is_sent_once or asked == "false":
             return False
         return True if asked == "true" or classify.status_of(error) == 409 else None
+
+    def check_empty_stream(self, last: Any) -> None:
+        # The SDK yields these failures as events, which no policy would notice.
+        if (body := failure_in(last)) is not None:
+            message = body["message"] or "The response failed"
+            error = self._library.APIError(message, self.stream.response.request, body=body)
+            if classify.is_transient(error):
+                raise error from None
+
+    def _seawall_finish_fallback(self, result: Any) -> Any:
+        """Do for a fallback's reply what the SDK does for its own, as in `parse`.
+
+        For embeddings, the SDK adds `encoding_format="base64"` to the parameters and decodes the
+        reply. A fallback that passes those parameters on gets text in place of the vectors.
+        """
+        parser = self._options.post_parser
+        # The parser of a page would make it fetch the next page from this client.
+        if callable(parser) and type(result) is self._cast_to and not hasattr(result, "iter_pages"):
+            return parser(result)
+        return result
 
     def _request(self, seconds: float | None) -> Any:
         options = self._options

@@ -84,6 +84,7 @@ class Items(_BaseItems):
                 except StopIteration:
                     if not self._held:
                         raise
+                    self._call.check_empty_stream(self._held[-1])
                 self._has_item = True
             if self._held:
                 return self._held.pop(0)
@@ -116,6 +117,7 @@ class AsyncItems(_BaseItems):
                 except StopAsyncIteration:
                     if not self._held:
                         raise
+                    self._call.check_empty_stream(self._held[-1])
                 self._has_item = True
             if self._held:
                 return self._held.pop(0)
