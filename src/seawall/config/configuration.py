@@ -43,7 +43,8 @@ from seawall.policies.backoff import FLAG_OF
 from seawall.policies.kinds import BUDGET, CHAOS, all_kinds
 
 _ORDER = SettingSpec("aspect_order", None, Integer(-(2**31), 2**31 - 1), "")
-# As a keyword, a multiplier turns backoff on. In a file it does not, as in Resilience4j.
+# The settings that turn a retry's backoff on. In Python code, a multiplier is enough to do that. A
+# file must also set the flag, as in Resilience4j.
 BACKOFF_FLAGS = frozenset(FLAG_OF.values())
 _MAX_CHAIN_LENGTH = 64
 # The maximum number of one block's problems that each instance inherits.

@@ -133,7 +133,8 @@ def flatten(tree: Mapping[Any, Any], origin: Origin) -> Document:
             if entry.is_ours:
                 entries.append(entry)
             else:
-                # It may be a profile or a placeholder's value, and there the last one counts.
+                # Another key that is written twice is no error. It may choose a profile or fill a
+                # placeholder, and for those its last value counts.
                 visit(child, entry.path, entry.origin)
 
     if tree:

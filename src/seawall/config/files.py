@@ -29,7 +29,7 @@ def read_text(path: Path, origin: Origin) -> str:
         raise origin.invalid(f"it cannot be read: {error.strerror}") from None
     if len(data) > MAX_BYTES:
         raise too_large(origin)
-    # Bytes of another encoding do no harm in a comment. The binder refuses them in a setting.
+    # Bytes of another encoding do no harm in a comment. In a setting, they are rejected later.
     return data.decode(json.detect_encoding(data), errors="replace")
 
 

@@ -230,7 +230,8 @@ class Loader:
         try:
             text = self._placeholders().text_of(entry)
         except InvalidConfigError:
-            # What is optional, or not followed anyway, needs no value.
+            # A placeholder has no value. That is no error if each location is optional, or is of a
+            # kind that seawall does not load.
             text = str(entry.value)
             written = [Location.parse(each.strip()) for each in text.split(",")]
             if any(each.scheme in _SUPPORTED_SCHEMES and not each.optional for each in written):
@@ -320,7 +321,8 @@ class Loader:
         shown = repr(location.name) if location.name in str(entry.value) else "what it names"
         message = f"{shown} was not found"
         if location.scheme == "classpath" and has_others:
-            # The list has supplied the settings, and this file may be inside a Java library.
+            # Only a warning: other locations of this import list have supplied the settings, and
+            # this file may be inside a Java library.
             self.problems.append(
                 entry.warning(message, "If it holds resilience settings, put it beside this file.")
             )

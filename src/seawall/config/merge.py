@@ -72,7 +72,8 @@ class MergedConfig:
         self.chaos_switches: list[ConfigEntry] = []
         self._rank = 0
         self._misplaced: set[tuple[str, ...]] = set()
-        # What the current document says under current names, and under old ones.
+        # The settings of the document that is being added: those under today's names, and those
+        # under deprecated names.
         self._current: dict[ConfigBlock, dict[str, Written]] = {}
         self._old: dict[ConfigBlock, dict[str, Written]] = {}
 

@@ -444,7 +444,8 @@ class Registry(Accessors, PipelineOwner):
 
     def _deliver(self) -> None:
         self.deliver_events()
-        # Another thread delivers them, but a new breaker needs its override before its first call.
+        # Events that are still queued are being delivered by another thread. A new breaker cannot
+        # wait for that, because it needs its override before its first call.
         if self.has_queued_events and self._overrides is not None:
             self._overrides.apply_all()
 

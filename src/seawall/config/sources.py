@@ -169,7 +169,8 @@ class Sources:
         try:
             contents.profiles = profiles_with({})
         except InvalidConfigError as error:
-            # A placeholder there has no value, which matters only if profiles could.
+            # A key that chooses profiles has a placeholder with no value. That is an error only if
+            # the settings may depend on the profiles.
             is_unset = error.problems[0].message != UNFILTERED
             if not is_unset or self.has_server or _may_depend_on_profiles(parts, first.files):
                 raise

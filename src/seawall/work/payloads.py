@@ -29,7 +29,7 @@ class InvalidPayload(ConfigError, TypeError, PermanentError):
 
 
 class StoredValueMismatch(InvalidPayload):
-    """A stored value does not fit the annotation that it has now. The value stays in the store."""
+    """A stored value does not fit its type annotation in the current code. It stays stored."""
 
 
 class _NotSerializable(Exception):

@@ -33,8 +33,9 @@ if TYPE_CHECKING:
 _CHECK_INTERVAL = 50 * MILLISECOND
 #: After the grace period, the stores get this long to take back what the worker holds.
 HAND_BACK_TIMEOUT = 2 * SECOND
-# Meanwhile, results that came late get this long. Listeners get a moment after the last round.
+# In that same period, the runners' threads get this long to store results that came late.
 _REPORT_SECONDS = 2
+# After the last round, event listeners get this long to finish.
 _LISTENER_SECONDS = 0.5
 
 

@@ -141,7 +141,7 @@ def _from_another_origin(request: Request) -> bool:
     headers = request.headers
     if "sec-fetch-site" in headers:
         return headers["sec-fetch-site"] not in ("same-origin", "none")
-    # Browsers leave that header out on plain HTTP.
+    # Browsers leave `Sec-Fetch-Site` out on plain HTTP, so compare `Origin` with `Host`.
     try:
         return "origin" in headers and urlsplit(headers["origin"]).netloc != headers.get("host")
     except ValueError:

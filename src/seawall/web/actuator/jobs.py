@@ -35,7 +35,7 @@ from seawall.work.stored_errors import error_type
 from seawall.work.workflow import journal
 
 _MAX_ERROR_PREVIEW, _MAX_PREVIEW = 300, 200
-# These are counted in the store, so more of them are affordable.
+# The database counts a partition's jobs and sends no rows for them, so the limit can be higher.
 _MAX_SCANNED_IN_PARTITIONS = 5 * MAX_SCANNED
 
 # What a read-only caller sees. Keys and partitions are hidden: they are made from the job's data.

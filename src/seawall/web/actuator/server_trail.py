@@ -42,7 +42,8 @@ class ServerTrail(LocalTrail):
                     yield
                 finally:
                     self._has_file_lock = False
-                    # Closing alone would leave it held by a child that was forked meanwhile.
+                    # Closing the file is not enough: a child that was forked meanwhile would still
+                    # hold the lock.
                     fcntl.flock(file, fcntl.LOCK_UN)
 
     def entries(self) -> list[AuditEntry]:

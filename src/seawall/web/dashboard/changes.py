@@ -33,7 +33,8 @@ def _changes(context: ActuatorContext, request: Request) -> Steps[dict[str, Any]
     entries = (context.store_data.last or StoreData()).actions
     records = yield from context.run_blocking(lambda: context.history.find(EventQuery(NOTABLE)))
     overridden = {it["name"] for it in entries if it["kind"] == "breaker"}
-    # The action says the same as those transitions, and also who did it and why.
+    # Leave out the transitions that an override caused. The operator's action shows the same
+    # change, and also who made it and why.
     events = _merged(it for it in records if not (it.name in overridden and _is_hold(it)))
     actions = [{**it, "type": "ACTION", "key": f"action-{it['number']}"} for it in entries]
     changes = sorted([*events, *actions], key=lambda change: change["time"], reverse=True)

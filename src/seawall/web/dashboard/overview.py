@@ -100,7 +100,10 @@ def _overview_json(
 
 
 def _breakers_named(policies: list[dict[str, Any]], text: str) -> list[dict[str, Any]]:
-    """Return the breakers whose names contain `text`. Shortest first, so a cut keeps the equal."""
+    """Return the breakers whose names contain `text`.
+
+    The shortest name is first, so that an exact match stays in a list that must be cut.
+    """
     found = [it for it in policies if "state" in it and text.lower() in it["name"].lower()]
     return sorted(found, key=lambda it: len(it["name"]))
 

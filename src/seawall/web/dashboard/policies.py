@@ -32,7 +32,8 @@ from seawall.web.dashboard.store_data import StoreData
 #: The request that asks another server process for its `local_reports`.
 REPORTS_REQUEST = "breaker reports"
 _BREAKER = CircuitBreaker.kind
-# In seconds. A process that is unresponsive has made this request wait once already.
+# In seconds. The second applies if a server process is unresponsive, because this request has then
+# waited for that process once already.
 _TIMEOUT, _UNRESPONSIVE_TIMEOUT = 2.0, 0.2
 # A failure that is this many seconds older than the opening of a breaker did not open it.
 _MAX_FAILURE_AGE = 60

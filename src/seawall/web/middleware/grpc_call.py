@@ -122,7 +122,8 @@ class ServerCall:
             status = classify.http_status_of_grpc(getattr(code, "name", ""))
             error = None if status != 200 and isinstance(error, Exception) else error
         if (error is not None or status >= 500) and self._has_caller_left():
-            # Otherwise anyone could open a breaker with short deadlines or cancelled calls.
+            # Report a cancellation, not a failure. Otherwise anyone could open a breaker with short
+            # deadlines or cancelled calls.
             error = GeneratorExit()
         if self._deadline is not None:
             self._deadline.deactivate()
@@ -133,7 +134,7 @@ class ServerCall:
         if (problem := find_problem(error)) is None:
             return None
         trailers = [*(getattr(self._context, "trailing_metadata", tuple)() or ())]
-        # Without it, a client waits as long as its own backoff says.
+        # Tell the client when to retry. Otherwise it waits as long as its own backoff says.
         if classify.is_rejection(error) and (wait := classify.requested_wait(error)):
             milliseconds = math.ceil(min(wait * 1000, _MAX_PUSHBACK_MS))
             trailers.append(("grpc-retry-pushback-ms", str(milliseconds)))

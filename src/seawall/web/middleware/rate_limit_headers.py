@@ -5,8 +5,8 @@ The middleware adds them to each response. They follow draft-ietf-httpapi-rateli
     RateLimit-Policy: "100-per-60s";q=100;w=60
     RateLimit: "100-per-60s";r=42;t=7
 
-Here 42 requests remain, and more are allowed within 7 seconds. A `Reservation` is what it returned
-when it admitted the request.
+Here 42 requests remain, and more are allowed within 7 seconds. A `Reservation` is what a rate
+limiter returned when it admitted the request.
 
 An item is named after its limit and period, because a limiter's own name reveals the service's
 internals. Building the headers costs no round trip to a store.

@@ -50,7 +50,8 @@ class ThreadedStream(Iterator[T]):
         self._demand: SimpleQueue[bool] = SimpleQueue()  # True: next chunk. False: stop.
         self._started = Promise()
         self._is_paused = self._ended = self._is_aborted = False
-        # Not strict: the response has already been sent when uncommitted writes are found.
+        # With `strict=False`, database writes that the application leaves uncommitted raise no
+        # error. It would come too late, because the response has been sent by then.
         call = OffloadedCall(lambda: produce(self._send_chunk), strict=False)
         self._future = call.future
         self._future.add_done_callback(self._on_done)

@@ -45,7 +45,7 @@ class Backlog:
         self._capped: set[PolledSource] = set()
         #: Sources that have ready jobs in partitions, each with whether a partition has a turn.
         self._partitioned: dict[PolledSource, bool] = {}
-        #: The sources that have had such jobs.
+        #: A claimer for each source that has ever had ready jobs in partitions.
         self._claimers: dict[PolledSource, PartitionClaimer] = {}
         #: Sources that may have new jobs, and have not been polled.
         self._hinted: set[PolledSource] = set()
@@ -181,7 +181,8 @@ class Backlog:
                 self._poll_soon()
             self._start(source, slots, taken)
         elif expected is not None:
-            # A poll also counts jobs that have expired, or that somebody has locked.
+            # The claim got nothing, so wait before the next one. A poll also counts jobs that
+            # cannot be claimed, because they have expired or are locked.
             source.retry_at = now + self._interval
 
     def _claimed_in_turn(

@@ -24,7 +24,8 @@ INTERVAL = workers.LOST_AFTER // 3
 _PRUNE_INTERVAL = 60 * SECOND
 # A worker that stops does not wait long for a store that may be down.
 _REMOVE_TIMEOUT = SECOND
-_MAX_ATTEMPTS = 20
+# A heartbeat lists this many of the worker's running attempts, the oldest first.
+_MAX_LISTED_ATTEMPTS = 20
 
 _encode = json.JSONEncoder(separators=(",", ":")).encode
 
@@ -38,16 +39,18 @@ class Heartbeat:
 
     def __init__(self, sources: PolledSources) -> None:
         self._sources, self._started_at = sources, SYSTEM_CLOCK.now()
+        #: Tells this poller's row from those of the worker's other pollers.
         self._poller = os.urandom(8).hex()
         self._due_at = self._prune_at = 0
-        #: The digest of the sources in the stored row, if there is known to be a row.
+        #: The digest of the tasks in the stored row. `None` if the row may not exist.
         self._stored_digest: str | None = None
         self._may_have_row = self._is_shown_stopping = False
 
     def add_to(self, batch: Batch) -> None:
         """Add a heartbeat to `batch`, if one is due. It stays due until a batch is answered."""
         now, worker = SYSTEM_CLOCK.now(), self._sources.worker
-        # A worker that holds nothing ends at once, and then removes its row.
+        # A worker that begins to stop sends one heartbeat early, to show that. One with no claimed
+        # jobs does not, because it ends at once and removes its row.
         if now < self._due_at and (
             self._is_shown_stopping or not (worker.is_ending() and self._sources.held)
         ):
@@ -97,7 +100,7 @@ class Heartbeat:
         worker = self._sources.worker
         attempts = [
             (execution.queue, execution.id, execution.attempt, age)
-            for execution, age in worker.executor.monitor.oldest(_MAX_ATTEMPTS)
+            for execution, age in worker.executor.monitor.oldest(_MAX_LISTED_ATTEMPTS)
             if execution.queue in self._sources.by_queue
         ]
         return Activity(int(worker.is_ending()), int(is_stalled), _encode(attempts))

@@ -114,7 +114,8 @@ class Maintenance:
         """Find the jobs in `stored` that this worker does not know that it has claimed."""
         sources = self._sources
         known = {(claim.id, claim.fence) for claim in sources.held}
-        # At other times, an unknown run is one that could not be read. The supervisor takes it.
+        # Workflows' queues are compared only after an outage. At other times, an unknown run is one
+        # that could not be read, and the supervisor recovers it.
         queues = sources.by_queue if self._after_outage else self._swept
         self._after_outage = False
         self._unknown = [

@@ -153,7 +153,8 @@ class JobAttempt(WorkAttempt):
             if value is not None or not converter.is_plain:
                 text = converter.encode(value, "the task ran, but its result")
         except BaseException as error:
-            # The work is done, so it must not be done again.
+            # The function has returned, so its work is done. The job ends as dead, because a retry
+            # would do that work again.
             return self._error_result(error, None), error
         return JobResult(claim.id, claim.fence, JobState.SUCCEEDED, text), None
 

@@ -213,7 +213,8 @@ class Producer:
         try:
             left = max(timeout_at - SYSTEM_CLOCK.now(), MILLISECOND)
             result: InsertResult = yield self._store.call(partial(self._commit, [job], term, left))
-            signal.set()  # From the first, this tells the others that nothing holds the key up.
+            # The first caller's signal tells the others that no open transaction has the key.
+            signal.set()
             return result
         finally:
             if is_first:
@@ -243,7 +244,8 @@ class Producer:
             and store.engine != "sqlite"
             and (yield from commits_later(store, conn))
         ):
-            # Apart from the caller's transaction, whose lock would stop every other producer.
+            # Reserve room under `max_depth` in a separate transaction. In the caller's transaction,
+            # the lock on the queue's depth would stop every other producer until the commit.
             own = inserts.own_transaction()
             xid = own.result(
                 (yield from batch_in_transaction(store, conn, (JOBS,), own.statements))

@@ -124,14 +124,16 @@ _WAITING = f"""WITH RECURSIVE ready (queue, task) AS (
         ORDER BY run_at LIMIT 1)"""
 
 # A debounced job waits for the one before it. `release_debounced` normally ends that wait.
-# A dead one that was run again stands behind it in its partition, and may be waiting for it.
+# The exception is an earlier job that was dead and was run again. It now stands behind the new job
+# in their partition, so the two could wait for each other.
 _EARLIER_RUN_AT = f"""(SELECT e.run_at FROM {{jobs}} AS e
     WHERE e.debounce_key = j.debounce_key AND e.queue = j.queue AND e.task = j.task
     AND {IS_DEBOUNCED} AND fence > 0 AND NOT (j.partition_key <> ''
         AND e.partition_key = j.partition_key AND e.partition_position > j.partition_position)
     LIMIT 1)"""
 _MUST_WAIT = f"debounce_key IS NOT NULL AND fence = 0 AND {_EARLIER_RUN_AT} IS NOT NULL"
-# Not only when a retry is due, because the earlier job may expire or be purged before that.
+# A debounced job that must wait is checked at least once a minute. The earlier job may expire or be
+# purged before its retry is due.
 _CHECK_AGAIN_AT = f"""{{least}}({{now}} + {60 * SECOND},
     {{greatest}}({{now}} + {SECOND}, {_EARLIER_RUN_AT}))"""
 _RELEASE = f"""WITH waiting AS MATERIALIZED (

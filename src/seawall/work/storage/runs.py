@@ -349,7 +349,8 @@ def _exchange_messages(appends: Sequence[Append], values: dict[str, Any]) -> lis
         values["first_pages"] = [(c.parent, c.job, c.entries) for _, c in children]
         values["child_jobs"] = [(c.parent, n, c.job, c.queue, c.plan) for n, c in children]
         script += _START_CHILDREN
-    # Only a report can be left after a write that has `seen` all the rest, and is not urgent.
+    # A write with `seen` is accepted only if it knows of every signal and command. So a message
+    # that is left is a child's report, and the run is woken as not urgent (0).
     woken = {
         it.summary.job: 0
         for it in appends

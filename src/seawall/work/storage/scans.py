@@ -21,7 +21,8 @@ Row: TypeAlias = tuple[Any, ...]
 MIN_INTEGER, MAX_INTEGER = -(2**63) + 1, 2**63 - 1
 #: The most rows that one statement returns.
 MAX_ROWS = 1000
-#: A search does not read larger arguments or inputs, so that a statement's rows stay small.
+#: A search does not read a job's arguments or a run's input if they are larger than this, so that a
+#: statement's rows stay small.
 MAX_SEARCHED_BYTES = 16 * 1024
 # Ids are printable, so each one sorts before this.
 _AFTER_ALL_IDS = "\U0010ffff"
@@ -52,7 +53,8 @@ class Scan(NamedTuple):
     descending: bool
     id: str
     columns: str
-    #: A condition on `order` that ends the scan. Beside an equality, SQLite would search by it.
+    #: A condition on `order` that ends the scan. It is not in `source`, because the statement for
+    #: ties must leave it out. There SQLite would search by this range, and not by the equal key.
     bound: str = "1 = 1"
 
     def key_of(self, row: Row) -> Key:
@@ -76,6 +78,7 @@ class Scan(NamedTuple):
         if after is None:
             return [(later, values)]
         same = " AND ".join(f"{it} = :{name}" for it, name in zip(self.order, names, strict=True))
+        # `|| ''` keeps the planner from using the id's index. `stores/dialect.py` has `{bytewise}`.
         by_id = f"({self.id} || '') {{bytewise}}"
         tied = f"""{select} AND {same} AND {by_id} {sign} :last_id
             ORDER BY {by_id}{direction} LIMIT :limit"""
@@ -127,7 +130,10 @@ def _rows(store: SqlStore, scan: Scan, results: list[Rows], limit: int, size: in
 
 
 def smallest(store: SqlStore, choices: Sequence[Sequence[Scan]]) -> Sequence[Scan]:
-    """Return the choice whose scans have the fewest rows. Each is counted up to `MAX_ROWS`."""
+    """Return the choice whose scans have the fewest rows. Each is counted up to `MAX_ROWS`.
+
+    The `choices` are different ways to make one search, such as by status or by a tag.
+    """
     if len(choices) == 1:
         return choices[0]
     reads = [

@@ -24,7 +24,7 @@ _MAX_DELETED = 1000
 
 
 class Identity(NamedTuple):
-    """The columns that no heartbeat changes.
+    """The columns that `register` writes, and `beat` leaves as they are.
 
     `sources` is JSON: the tasks that the worker takes, by queue. `digest` is a hash of it.
     """

@@ -2,8 +2,9 @@
 
 A run's *journal* is the append-only list of *entries* that record what has happened to it. It is
 stored in *pages*, one for each commit. A page's `base` is the number of entries before it. A
-`JournalDraft` is new entries that are not stored yet. A worker's `Scheduler`, the supervisor and
-`Run` all use this module.
+`JournalDraft` is new entries that are not stored yet. This module is used by `Run`, by a worker's
+`Scheduler`, which decides a run's next steps, and by the *supervisor*, which recovers the runs of
+workers that have died or hang.
 
 Each run has one job in a queue, and a worker claims that job to work on the run. See `messages.py`
 for *signal*, *report* and *command*.
@@ -194,7 +195,10 @@ def _new_run(child: NewChild) -> NewRun:
 
 
 def receive_messages(store: SqlStore, job: str) -> None:
-    """Write the signals of a run that has ended, or is being undone, to its journal."""
+    """Write the signals of a run that has ended, or is being undone, to its journal.
+
+    No step can take such a signal, so its sender calls this to record that it came.
+    """
     while True:
         stored = require(store, job)
         draft = JournalDraft(RunState.of(stored.entries), stored.now, None)
@@ -264,7 +268,10 @@ def latest_states(store: SqlStore, job: str) -> Iterator[tuple[StoredRun, RunSta
 
 
 def _read_on(store: SqlStore, job: str, stored: StoredRun) -> list[JournalEntry] | None:
-    """Add the entries that follow those of `stored`, and return them. `None` if there are none."""
+    """Add the entries that follow those of `stored`, and return them.
+
+    Returns `None` if there are none, or if they do not start where `stored` ends.
+    """
     newer = load(store, [job], stored.next_base).get(job)
     if newer is None or newer.next_base != stored.next_base + len(newer.entries):
         return None
