@@ -59,7 +59,7 @@ def test_a_mistyped_name_changes_nothing(breakers, payments):
 
 @on("sqlite")
 def test_markup_and_escape_codes_show_as_text(breakers):
-    assert "No live process" in breakers("list").output
+    assert "listed only if it was built with this store" in breakers("list").output
     forced = breakers("force-open", "[red]x", "--reason", "[/b]\x1b[2J\n")
 
     for output in (forced.output, breakers("list").output):

@@ -1,6 +1,7 @@
 import subprocess
 import sys
 
+import httpx
 import pytest
 import requests
 
@@ -25,6 +26,14 @@ def test_each_host_has_its_own_policies_even_after_a_redirect(http, server):
 
     failures = {host: each.metrics.failed_calls for host, each in breakers.items()}
     assert failures == {server.host: 0, other.host: 1}
+
+
+@pytest.mark.parametrize("url", ["", "/hook"])
+def test_a_url_with_no_host_gets_the_clients_own_error(url):
+    client = protect(httpx.Client(trust_env=False), hosts=CircuitBreaker)
+
+    with client, pytest.raises(httpx.UnsupportedProtocol):
+        client.post(url)
 
 
 def test_a_host_that_is_not_listed_is_left_alone(http, server, clock):

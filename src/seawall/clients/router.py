@@ -50,7 +50,8 @@ class Router:
         host = f"[{host}]" if ":" in host else host
         default_port = _DEFAULT_PORTS.get(scheme)
         label = host if port in (None, default_port) else f"{host}:{port}"
-        if self._table is not None:
+        # A URL with no host is left to the client, whose error says what is wrong with it.
+        if self._table is not None and host:
             return label, self._table.acquire(label)
         return label, self._look_up(host, port or default_port)
 

@@ -112,7 +112,7 @@ class Duration(Validator):
 
     @property
     def expects(self) -> str:
-        return f"a duration from {describe(self.minimum)} to 100 years, such as '250ms' or '5s'"
+        return f"a duration from {describe(self.minimum)} to 100 years, such as '250ms' or '7d'"
 
     def parse(self, value: Any) -> float:
         duration = to_nanos(value)

@@ -15,6 +15,8 @@ from seawall.core.errors import ConfigError, PermanentError
 
 MAX_PAYLOAD_BYTES = 2**20
 MAX_DEPTH = 64
+#: How the error ends for a type that has no advice of its own.
+USE_PLAIN_JSON = "Use dict, list, str, int, float, bool or None"
 
 # `json.dumps` builds this encoder again for each call, which takes longer than a small payload.
 # It writes no spaces, keeps non-ASCII text, and leaves cycles and other types to `_check`.
@@ -104,7 +106,11 @@ def _advice(kind: type) -> str:
         return "Use its pk, and load the row where it is needed"
     if "django.db.models.query.QuerySet" in bases:
         return "Use a list of primary keys"
-    return "Use dict, list, str, int, float, bool or None"
+    if "django.utils.functional.Promise" in bases:
+        return "It is lazy: for text, use str(value)"
+    if "django.utils.safestring.SafeString" in bases:  # `str(value)` returns the same object.
+        return "For plain text, use value[:]"
+    return USE_PLAIN_JSON
 
 
 def describe_error(error: BaseException) -> tuple[str, str]:

@@ -43,7 +43,10 @@ def list_breakers(store: Store, as_json: bool) -> None:
         print_json([_entry(status, name) for name in status.names])
         return
     if not status.names:
-        click.echo(f"No live process has a circuit breaker in the namespace {store.namespace!r}.")
+        click.echo(
+            f"No live process has reported a circuit breaker in the namespace {store.namespace!r}. "
+            "One is listed only if it was built with this store, or is in a registry that was."
+        )
         return
     table = []
     for name in status.names:

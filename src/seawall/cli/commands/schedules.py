@@ -39,6 +39,7 @@ def list_schedules(store: SqlStore, as_json: bool) -> None:
         print_json([dataclasses.asdict(each, dict_factory=_json_object) for each in found])
     elif not found:
         click.echo(f"There is no schedule in {store.description}, namespace {store.namespace!r}.")
+        click.echo("A schedule is stored when the first worker that has it starts.")
     else:
         print_rows(
             ("Schedule", "Queue", "When", "Last tick", "Next tick", "Status"),

@@ -15,6 +15,11 @@ from seawall.work.payloads import InvalidPayload
 if TYPE_CHECKING:
     from seawall.work.conversion.adapter import Adapter
 
+_DECLARE_THE_TYPE = (
+    "Or declare its type, and seawall converts it: annotate the argument or the result, or use "
+    "input=, signals= or item= in a workflow"
+)
+
 
 class Converter:
     """Converts values as one annotation says. It reads the annotation at its first use.
@@ -71,9 +76,13 @@ class Converter:
         try:
             return payloads.encode(value, name)
         except InvalidPayload as error:
-            if self._obstacle is None:
+            if self._obstacle is not None:
+                hint = f"Its annotation is not used: {self._obstacle}"
+            elif str(error).endswith(payloads.USE_PLAIN_JSON):
+                hint = _DECLARE_THE_TYPE
+            else:
                 raise
-            raise InvalidPayload(f"{error}. Its annotation is not used: {self._obstacle}") from None
+            raise InvalidPayload(f"{error}. {hint}") from None
 
     def dump(self, value: Any, name: str) -> Any:
         """Like `encode`, but returns a new plain JSON value."""

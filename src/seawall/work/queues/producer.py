@@ -38,6 +38,7 @@ from seawall.work.storage import inserts
 from seawall.work.storage.inserts import InsertResult
 from seawall.work.storage.operations import MAX_BYTES, size_of
 from seawall.work.storage.schema import JOBS
+from seawall.work.unordered import warn_unordered
 
 MAX_ENQUEUED_JOBS = 100_000
 MAX_ENQUEUED_CHARACTERS = 32 * 2**20
@@ -170,6 +171,8 @@ class Producer:
                 f"{len(jobs):,} jobs can never fit in {self.queue.title}, "
                 f"whose max_depth is {self._max_depth:,}"
             )
+        if self.queue.settings.ordered and not all(job.partition for job in jobs):
+            warn_unordered(self.queue.title, "job")
         return jobs
 
     def _insert(self, jobs: list[NewJob], options: EnqueueOptions) -> Steps[InsertResult]:

@@ -20,6 +20,7 @@ from seawall.work.ids import NAME, Id, check_id
 from seawall.work.jobs.claims import MAX_TASKS
 from seawall.work.jobs.new_job import NewJob, new_id
 from seawall.work.queues.base import BaseQueue
+from seawall.work.queues.celery_names import reject_celery_settings
 from seawall.work.queues.job import Job
 from seawall.work.queues.producer import EnqueueOptions, Producer
 from seawall.work.queues.runner import QueueRunner
@@ -90,6 +91,7 @@ class Queue(BaseQueue, Source):
             raise ConfigError(f"{self.title} already has a task {name!r}; give this one a name=")
         if len(self._tasks) >= MAX_TASKS:
             raise ConfigError(f"{self.title} has {MAX_TASKS} tasks, the most that one can have")
+        reject_celery_settings(name, settings)
         own = self._task_settings(name, settings)
         self._tasks[name] = task = Task[Any, Any, Any](self._producer, fn, name, own)
         self._task_keywords[name] = settings

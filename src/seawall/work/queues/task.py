@@ -8,7 +8,17 @@ import copy
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import datetime
-from typing import Any, Generic, NamedTuple, ParamSpec, Self, TypeAlias, TypeVar, Unpack
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    Generic,
+    NamedTuple,
+    ParamSpec,
+    Self,
+    TypeAlias,
+    TypeVar,
+    Unpack,
+)
 
 from seawall.core.durations import DurationLike
 from seawall.core.errors import ConfigError
@@ -21,6 +31,7 @@ from seawall.work.ids import Id, check_id
 from seawall.work.jobs.new_job import NewJob
 from seawall.work.payloads import InvalidPayload
 from seawall.work.queues.base import BaseQueue
+from seawall.work.queues.celery_names import CeleryMethod
 from seawall.work.queues.job import Job
 from seawall.work.queues.producer import EnqueueOptions, Producer
 from seawall.work.queues.settings import JobOptions, TaskSettings
@@ -47,6 +58,10 @@ class Task(Generic[P, C, R]):
     Calling the task directly runs the function at once, with no queue.
     """
 
+    if not TYPE_CHECKING:  # A type checker must still report them as missing.
+        delay = CeleryMethod("task.enqueue(...)")
+        apply_async = CeleryMethod("task.options(delay=..., at=...).enqueue(...)")
+
     def __init__(
         self, producer: Producer, fn: Callable[P, C], name: str, settings: TaskSettings
     ) -> None:
@@ -64,7 +79,8 @@ class Task(Generic[P, C, R]):
         self._result = self.queue.result_converters[name] = Converter.of_result(fn)
         self._options = JobOptions()
         self._enqueue_options = EnqueueOptions()
-        self._is_plain = True
+        # The fast path does not warn about a job that lacks the partition that an order needs.
+        self._is_plain = not self.queue.settings.ordered
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> C:
         return self.fn(*args, **kwargs)

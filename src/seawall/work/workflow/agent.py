@@ -93,7 +93,8 @@ class Agent(WorkAttempt):
     def title(self) -> str:
         context = self.context
         item = "" if context.index is None else f", item {context.index}"
-        subject = f"{self.action.subject} {self.name!r}{item}"
+        kind = "list of" if self.action.subject == ITEMS else self.action.subject
+        subject = f"{kind} {self.name!r}{item}"
         return f"workflow {context.workflow!r}, run {context.run_id!r}: {subject}"
 
     def execution(self) -> _StepExecution:

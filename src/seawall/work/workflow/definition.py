@@ -25,6 +25,7 @@ from seawall.work.schedules.settings import ScheduleKeywords
 from seawall.work.schedules.targets import WorkflowSchedule
 from seawall.work.source import Runner, RunnerHost, Source
 from seawall.work.storage.runs import NewStart
+from seawall.work.unordered import warn_unordered
 from seawall.work.workflow import journal, signals
 from seawall.work.workflow.base import BaseWorkflow
 from seawall.work.workflow.context import StepContext
@@ -224,6 +225,8 @@ class Workflow(BaseWorkflow, Source):
                 data[option] = value
         if by is not None:
             NAME.check("by", by)
+        if self.settings.ordered and not how.partition:
+            warn_unordered(self.title, "run")
         if hooks.installed and (metadata := hooks.metadata_for(queue, "start")):
             data["metadata"] = json.loads(metadata)
         yield from plan_version.start(run_id, by, data, how, conn)

@@ -16,7 +16,15 @@ from seawall.core.log import log, log_failure
 from seawall.core.threads.background_loop import BackgroundLoop
 from seawall.work import outcomes
 from seawall.work.workflow import events
-from seawall.work.workflow.entries import APPROVAL, CHILDREN, RUN, SIGNAL, TIMER, JournalEntry
+from seawall.work.workflow.entries import (
+    APPROVAL,
+    CHILDREN,
+    ITEMS,
+    RUN,
+    SIGNAL,
+    TIMER,
+    JournalEntry,
+)
 
 _RECHECK_INTERVAL = 50 * MILLISECOND
 
@@ -85,7 +93,8 @@ class EventDispatcher:
             self._queue(events.StepFailed, run_id, name, subject, data["error"])
         elif event in ("gave_up", "late"):
             how = "gave up" if event == "gave_up" else "came back too late"
-            log.warning("%s, run %r: %s %r %s", self._workflow.title, run_id, subject, name, how)
+            kind = "list of" if subject == ITEMS else subject
+            log.warning("%s, run %r: %s %r %s", self._workflow.title, run_id, kind, name, how)
             if event == "late":
                 self._queue(events.StepLate, run_id, name, subject)
 
