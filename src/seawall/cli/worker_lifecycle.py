@@ -2,7 +2,7 @@
 
 With `--processes`, `worker_processes.py` starts several of these, which are then *supervised*.
 After a stop, running jobs get a *grace period* to finish. An attempt at a job is *stuck* if it
-still runs long after it was abandoned.
+still runs long after the worker stopped waiting for it, as after a timeout.
 """
 
 import atexit

@@ -13,7 +13,8 @@ Every operation is synchronous and atomic, and raises `StoreUnavailable` instead
 error.
 
 A `timeout` is in nanoseconds of this process's time. Every other time is the store's, in
-microseconds, because neither the stores' clocks nor Lua's numbers are more precise.
+microseconds, because neither the stores' clocks nor the numbers in Redis's scripts are more
+precise.
 """
 
 from abc import ABC, abstractmethod
@@ -43,16 +44,16 @@ class AlgorithmCode(IntEnum):
 
 
 class OpCode(IntEnum):
-    """What a `LimiterOp` does. The comments say what its `time` means."""
+    """What a `LimiterOp` does with its `permits` and its `time`. See `rate_algorithms.py`."""
 
-    RESERVE = 1  # The longest wait that is acceptable.
-    REFUND = 2  # When the permits were reserved for.
-    CHARGE = 3
-    DRAIN = 4  # Nothing. The operation discards the free permits, except for `permits` of them.
-    PAUSE = 5  # How long.
-    READ = 6
-    TAKE = 7  # Nothing. The operation takes as many of the permits as are free now.
-    ADVANCE = 8  # When the permits were reserved for. It moves them to an earlier time if it can.
+    RESERVE = 1  # Reserve the permits, if the wait for them is at most `time`.
+    REFUND = 2  # Give back unused permits that were reserved for `time`.
+    CHARGE = 3  # Count permits that were already used, even if that exceeds the limit.
+    DRAIN = 4  # Discard the free permits, except for `permits` of them.
+    PAUSE = 5  # Grant no permit for the duration `time`.
+    READ = 6  # Only report the free permits, and the wait for one.
+    TAKE = 7  # Take as many of the permits as are free now.
+    ADVANCE = 8  # Move a reservation for `time` earlier, if refunds have made room.
 
 
 class LimitSpec(NamedTuple):
@@ -88,7 +89,8 @@ class LimiterResult(NamedTuple):
 
     `permits` were reserved or drained, and `available` are left. Reserved permits may be used after
     `wait`. For `TAKE`, `wait` is how long they stay valid. For an `ADVANCE` that moved none, it is
-    when to try again. `mark` is from `RateAlgorithm.mark`.
+    when to try again. `mark` is a number that the algorithm needs to move this reservation earlier.
+    The caller only passes it back in an `ADVANCE`.
     """
 
     permits: int
@@ -131,7 +133,7 @@ class SharedRecord(NamedTuple):
     revision: int = 0
 
 
-# A write that claims to have seen this record at this time replaces whatever is stored.
+# `put` passes these to `compare_and_swap` as what it has seen. That write never loses a race.
 _ANY_RECORD, _END_OF_TIME = SharedRecord("\0", 0), 2**62
 
 
@@ -173,6 +175,7 @@ class SharedState(ABC):
     """A store's rate limits, leased permits, group members and collections of records."""
 
     #: When, by `SYSTEM_CLOCK`, the store first answered this process, or last took a write.
+    #: Callers use it to tell a store that is busy from one that is down.
     answered_at = 0
     #: A clock of this process that runs at the pace of the store's.
     clock: Clock = SYSTEM_CLOCK
@@ -181,7 +184,10 @@ class SharedState(ABC):
 
     @property
     def is_deferred(self) -> bool:
-        """Whether the store's URL may not be known yet, so that only a call may connect to it."""
+        """Whether background work must not connect yet, because the URL may still be unknown.
+
+        Such a store, for example Django's, is opened by the first guarded call.
+        """
         return False
 
     def active_at(self) -> int:
@@ -203,7 +209,10 @@ class SharedState(ABC):
         """
 
     def reserve_at_once(self, spec: LimitSpec, op: LimiterOp, timeout: int) -> LimiterResult | None:
-        """Reserve permits in one round trip. Return `None` if that might not end in time."""
+        """An optional fast path: reserve permits in one round trip, on the caller's thread.
+
+        `None` means that the caller must use `apply_limiter_ops`, as when no connection is idle.
+        """
         return None
 
     @abstractmethod

@@ -15,7 +15,7 @@ from seawall.django.checks import check_settings
 
 
 class SeawallConfig(AppConfig):  # type: ignore[misc]
-    """Opens nothing: a command such as `collectstatic` must work without a database."""
+    """The Django app. It opens no connection, because `collectstatic` must work without one."""
 
     name = "seawall.django"
     label = "seawall"

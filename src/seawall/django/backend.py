@@ -176,7 +176,7 @@ class Backend(BaseTaskBackend):  # type: ignore[misc]
         return value
 
     def _on_dead(self, event: JobDead) -> None:
-        """Sends the signal here, as an attempt does not know whether it is the last."""
+        """Send `task_finished` for a failed task. An attempt cannot know that it is the last."""
         try:
             result = self.get_result(event.job)
         except (ImportError, TypeError):  # The job failed because it names no task.

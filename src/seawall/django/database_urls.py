@@ -63,7 +63,7 @@ def _postgres_url(database: dict[str, Any]) -> str:
     for key in ("USER", "PASSWORD", "HOST", "PORT"):
         if database[key]:
             options[key.lower()] = str(database[key])
-    # Before the `?`, they show in the store's description.
+    # A single host and port go before the `?`, so that the store's description shows them.
     address = ""
     if "host" in options and not set(",:/") & set(options["host"] + options.get("port", "")):
         address = options.pop("host") + (f":{options.pop('port')}" if "port" in options else "")

@@ -40,6 +40,6 @@ def backend_queues() -> list[Queue]:
     for params in getattr(settings, "TASKS", {}).values():
         if params["BACKEND"].partition(".")[0] not in ("django", "django_tasks"):
             conf.imported(params["BACKEND"])
-    # Only if one of those has imported it, as it needs `django.tasks`.
+    # Not imported here: it needs `django.tasks`, which a project without such a backend may lack.
     backend = sys.modules.get("seawall.django.backend")
     return [] if backend is None else list(backend.all_queues())

@@ -94,7 +94,10 @@ class SharedConnection:
 
     @contextmanager
     def _exclusive(self, timeout: int) -> Iterator[Any]:
-        """Waits for a job's `atomic()` to end, whose rollback would undo the worker's writes."""
+        """Give the connection to the store alone, once no job is in an `atomic()` block.
+
+        A rollback of that block would also undo the worker's writes.
+        """
         give_up_at = time.monotonic() + timeout / SECOND
         while time.monotonic() < give_up_at:
             with self._lock:

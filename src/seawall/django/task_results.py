@@ -20,7 +20,7 @@ from seawall.work.jobs.schema import JobState
 from seawall.work.payloads import describe_error
 
 METADATA_KEY = "django.tasks"
-# Older ones are dropped, since a traceback can have 16 kB.
+# Older errors are dropped, since a traceback can have 16 kB.
 _MAX_ERRORS = 20
 _STATUSES = {
     JobState.READY: "READY",
@@ -32,7 +32,7 @@ _STATUSES = {
 
 @dataclass
 class Attempts:
-    """What a job's record lacks. Times are seconds since the epoch."""
+    """The details of a job's attempts that its record lacks. Times are seconds since the epoch."""
 
     started_at: float | None = None
     last_attempted_at: float | None = None
@@ -109,7 +109,7 @@ def result_of(alias: str, record: JobRecord, attempts: Attempts) -> Any:
 
 
 def _error_of(record: JobRecord) -> list[str]:
-    """The task did not raise it: the job timed out, lost its worker, or was cancelled."""
+    """Return the error to show for a job that timed out, lost its worker, or was cancelled."""
     reason = record.state is JobState.DEAD and (record.traceback or record.error)
     is_timeout = (record.error or "").partition(":")[0].endswith(".TimeLimitExceeded")
     name = "TimeLimitExceeded" if reason and is_timeout else "JobFailed"

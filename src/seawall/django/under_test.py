@@ -47,7 +47,7 @@ def is_active() -> bool:
     """Whether Django's test runner or pytest-django is or was at work in this process."""
     if _test_connections or _policy_store.cache_info().currsize:
         return True  # Background threads outlive the tests, and must not reach the real database.
-    # These two hold before the apps are loaded, which starts the first background thread.
+    # These two tests work before the apps are loaded, and so before any background thread starts.
     if "pytest_django.plugin" in sys.modules or _is_test_command():
         return True
     return hasattr(getattr(sys.modules.get("django.test.utils"), "_TestState", None), "saved_data")

@@ -7,7 +7,7 @@ starts this program for each term.
     watchdog.py CHANNEL GRACE MARGIN COMMAND...
 
 It is a separate process, because a leader that is killed or paused cannot stop the command. It
-leads a new session, and imports only the standard library so that it starts quickly.
+runs in a new Unix session, and imports only the standard library so that it starts quickly.
 
 The leader sends lines of `DEADLINE SIGNAL` over the socket `CHANNEL`. The deadline is the end of
 the term on the monotonic clock, which all processes share, or 0 once it has ended. The signal is
@@ -42,7 +42,7 @@ _SYS_PIDFD_SEND_SIGNAL = 424
 
 
 class Descendants(ABC):
-    """The processes that descend from `root`, which leads a session.
+    """The processes that descend from `root`, the first process of a Unix session.
 
     `root` must be this process, or a child that has not been waited for. Its id then cannot pass
     to another process, group or session, so no signal can reach a process that is no descendant.
@@ -203,7 +203,7 @@ def signal_process(process: ProcessInfo, signum: int) -> bool:
     except (FileNotFoundError, ProcessLookupError, PermissionError):
         return False
     try:
-        # The process existed before the handle was opened. If it still does, the handle is its.
+        # The process existed before the handle was opened. If it still does, they match.
         arguments = map(ctypes.c_long, (_SYS_PIDFD_SEND_SIGNAL, handle, signum, 0, 0))
         return _exists(process) and ctypes.CDLL(None).syscall(*arguments) == 0
     finally:

@@ -1,7 +1,9 @@
 """A virtual event loop and clock. Time jumps to the next timer, so nothing really waits.
 
 `runner.py` runs each simulation on a `VirtualLoop`, and gives the policies its `VirtualClock`.
-Minutes of traffic then take seconds, and the same seed gives the same result. Times are nanoseconds
+Minutes of traffic then take seconds, and the same seed gives the same result.
+
+Times are in nanoseconds.
 from the start of the run.
 """
 

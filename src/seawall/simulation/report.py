@@ -117,7 +117,7 @@ class Report:
 
     @property
     def before_incidents(self) -> Slice:
-        """The slices before the first incident, merged. Without an incident, the whole run."""
+        """The first 75% of the time before the first incident, or the whole run if it has none."""
         # Calls that arrive just before an incident may already end in it.
         start, _ = self.scenario.incident_span or (math.inf, math.inf)
         return merged([each for each in self.timeline if each.start < start * 0.75])

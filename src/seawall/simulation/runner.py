@@ -63,7 +63,7 @@ def simulate(
 
 
 def arrivals(scenario: Scenario, processes: int, seed: int) -> Iterator[tuple[int, int, int]]:
-    """Yield the time, process and key of each call. This Poisson traffic ignores the policies."""
+    """Yield the time, process and key of each call. Arrivals never depend on the policies."""
     rng = random.Random(f"traffic {seed}")
     keys = scenario.frame.keys
     for time, end, conditions in scenario.stages():

@@ -14,7 +14,7 @@ from seawall.policies.kinds import all_kinds
 
 
 def event_types(*, routine: bool) -> list[type[Event]]:
-    """Return the event classes of all kinds. Those of an ordinary success need `routine`."""
+    """Return the event classes of all kinds. Routine ones are included only if `routine`."""
     classes = dict.fromkeys(each for kind in all_kinds() for each in kind.events)
     return [each for each in classes if routine or not each.routine]
 

@@ -198,7 +198,7 @@ class ProcessGroup:
         self._id, self._parent_counts = f"{os.getpid()}-{os.urandom(3).hex()}", parent_counts
         try:
             self._ensure_listening()
-        except (OSError, AttributeError) as error:  # Windows has neither these users nor sockets.
+        except (OSError, AttributeError) as error:  # Windows has no `getuid` or Unix sockets.
             log.warning("metrics will cover only this process, not the whole server: %s", error)
             return
         # Before the first request, which would otherwise run with the parent's old settings.

@@ -68,6 +68,7 @@ class StoreStats(NamedTuple):
     #: The name and version of each workflow that has ready runs, but no worker with that version.
     stranded: list[tuple[str, int]]
     leaders: list[Leader]
+    #: The runs that wait for a worker, with one item for each workflow.
     backlogs: list[QueueStats]
     schedules: Sequence[ScheduleRecord] = ()
     load: StoreLoad | None = None

@@ -40,7 +40,7 @@ _MAX_DECISIONS = 10_000
 class Site(NamedTuple):
     """Where a fault can happen: at an attempt or a wait, as `subject` says.
 
-    `name` has the steps from the first run down, with their indexes: `ship[2]/label`.
+    `name` has the steps from the top-level run down, with their indexes: `ship[2]/label`.
     """
 
     subject: str
@@ -272,7 +272,10 @@ class Simulator:
         return converter.dump(self._answers.signals.get(signal), f"signals[{signal!r}]")
 
     def _cancel(self, site: Site) -> bool:
-        """Cancel the first run, and return true, unless it or a child has reached a pivot."""
+        """Cancel the top-level run, and return true, unless it or a child has reached a pivot.
+
+        A pivot is a step after which a run is never undone.
+        """
         del self._faults[site]
         if any(run.state.committed for run in self._runs.values()):
             return False

@@ -1,4 +1,4 @@
-"""`isolated_store`, which gives a test an empty store and a clock that skips.
+"""`isolated_store`, which gives a test an empty store, and a clock that skips over waits.
 
 In the block, all stores use a temporary SQLite file. Time is virtual, so `store.advance("1h",
 queue)` runs an hour of delayed jobs and retries at once. A *source* is anything that a worker

@@ -22,6 +22,9 @@ def mark_external(check: CheckFunction) -> CheckFunction:
 
 
 def time_left() -> float:
-    """Return the seconds until the check times out. As a socket timeout, it frees the thread."""
+    """Return the seconds until the check times out.
+
+    Use it as a socket's timeout, so that a dependency that hangs does not keep the check's thread.
+    """
     left = remaining()
     return _DEFAULT_TIMEOUT if left is None else max(left, 0.001)

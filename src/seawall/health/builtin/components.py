@@ -29,7 +29,7 @@ P = TypeVar("P", bound=Policy[Any])
 
 
 def breakers(*sources: CircuitBreaker | Registry) -> CheckFunction:
-    """Return a check that is degraded while one of these circuit breakers rejects calls.
+    """Return a check that is degraded while one of these breakers is open or half-open.
 
     A registry stands for all of its breakers. The check fails if an open breaker has
     `allow_health_indicator_to_fail`. It makes no call through a breaker.

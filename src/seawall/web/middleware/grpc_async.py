@@ -71,7 +71,10 @@ class AsyncGrpcInterceptor(RequestLimits, grpc.aio.ServerInterceptor):  # type: 
 
 
 class _AsyncContext(WatchedContext):
-    """It also watches the handler's reads and writes."""
+    """The context that an async handler gets. Its first `write` ends the time limit.
+
+    Reads and writes wait for the caller. `with self._permits` keeps that time out of the latency.
+    """
 
     _permits: RequestPermits
     _timed: TimedTask | None = None

@@ -1,7 +1,7 @@
 """`ClaimRenewer`: renews the leases of the jobs that a worker is running.
 
-Each poller starts one. A renewal also tells the worker which jobs it has lost, and which were
-cancelled. Times are in nanoseconds.
+Each poller, the loop that claims a worker's jobs from a store, starts one. A renewal also tells the
+worker which jobs it has lost, and which were cancelled. Times are in nanoseconds.
 """
 
 from collections.abc import Callable
@@ -28,6 +28,7 @@ class ClaimRenewer:
 
     `is_working` is false until it has that connection, and after a renewal has failed. The poller
     claims nothing meanwhile: a job whose lease cannot be renewed would run twice.
+    `is_outage()` is true while the poller itself reports that the store is down.
     """
 
     def __init__(self, sources: PolledSources, is_outage: Callable[[], bool]) -> None:
@@ -79,7 +80,7 @@ class ClaimRenewer:
         elif not self.is_working:
             claims.probe().run(store, WORKER_TIMEOUT)
         if self.is_working:
-            store.unblock()
+            store.unblock()  # Frees the locks of another client that has frozen.
         else:
             self.is_working = True
             self._sources.wakeup.set()

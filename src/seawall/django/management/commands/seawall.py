@@ -17,7 +17,7 @@ from seawall.cli.store_options import UNDER_MANAGE_PY
 
 
 class Command(BaseCommand):  # type: ignore[misc]
-    """Django's own options, such as `--settings`, go before the subcommand."""
+    """Runs a `seawall` subcommand. Django's own options, such as `--settings`, go before it."""
 
     help = "Runs a seawall command, such as worker, queues or runs, on the project's store."
     requires_system_checks = ("seawall",)
