@@ -156,7 +156,8 @@ class Soak:
             self.levels = processes.quarters(fleet.samples, rounds)
             self.figures["speedup"] = speedup = round(processes.speedup(rounds, pace.retention), 2)
             self.figures["orders"] = dict(Counter(it.status for it in self._shop.customers.orders))
-            checks["growth"] = processes.growth(self.levels, speedup)
+            highest = processes.quarters(fleet.samples, rounds, max)
+            checks["growth"] = processes.growth(self.levels, highest, speedup)
             checks["shop"] = self._shop.problems()
         self.problems |= {name: lines for name, check in checks.items() if (lines := list(check))}
         peaks = Counter()

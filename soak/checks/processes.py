@@ -112,7 +112,7 @@ def excess_connections(samples, nodes):
             yield f"{node} held {peak} connections, and its limit is {limit}"
 
 
-def quarters(samples, rounds):
+def quarters(samples, rounds, of_counts=min):
     """Returns each figure's level in each quarter of the work. `rounds` has each round's time.
 
     Sizes give their median. Counts jump with each backlog, so they give their lowest, which only a
@@ -123,7 +123,8 @@ def quarters(samples, rounds):
         parts[4 * bisect(rounds, sample.time) // len(rounds)].append(sample.figures)
     return {
         name: [
-            (median if name.endswith("MB") else min)(it[name] for it in part) for part in parts[:4]
+            (median if name.endswith("MB") else of_counts)(it[name] for it in part)
+            for part in parts[:4]
         ]
         for name in samples[0].figures
     }
@@ -139,12 +140,21 @@ def speedup(rounds, retention):
     return max(kept) / max(kept[: len(kept) * 5 // 8])
 
 
-def growth(figures, speedup):
-    for name, (*earlier, last) in figures.items():
+def growth(figures, peaks, speedup):
+    """`figures` has the level in each quarter, and `peaks` the highest count in each.
+
+    A worker with steady work keeps its idle threads, so their lowest count also rises when the
+    pool merely stays full. Only a leak raises their highest count too.
+    """
+
+    def grows(name, levels):
         share, amount = next(ALLOWED[unit] for unit in ALLOWED if name.endswith(unit))
-        level = max(earlier) * (speedup if name == "store MB" else 1)
-        if last > level * (1 + share) + amount:
-            yield f"{name} is still growing: {max(earlier):.1f}, then {last:.1f}"
+        level = max(levels[:-1]) * (speedup if name == "store MB" else 1)
+        return levels[-1] > level * (1 + share) + amount
+
+    for name, levels in figures.items():
+        if grows(name, levels) and (not name.endswith("threads") or grows(name, peaks[name])):
+            yield f"{name} is still growing: {max(levels[:-1]):.1f}, then {levels[-1]:.1f}"
 
 
 def tracebacks(logs):

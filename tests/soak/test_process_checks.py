@@ -55,15 +55,23 @@ def test_a_leak_is_told_from_a_warm_up(name, levels_off_at, grows):
     samples = [Sample(n, Counter(), {name: 20 + min(n, levels_off_at)}) for n in range(100)]
 
     levels, speedup = processes.quarters(samples, rounds), processes.speedup(rounds, 10)
+    peaks = processes.quarters(samples, rounds, max)
 
-    assert bool(list(processes.growth(levels, speedup))) == grows
+    assert bool(list(processes.growth(levels, peaks, speedup))) == grows
+
+
+@pytest.mark.parametrize(("last_peak", "grows"), [(160, False), (200, True)])
+def test_a_pool_of_threads_that_stays_full_is_no_leak(last_peak, grows):
+    levels, peaks = {"threads": [70, 110, 120, 150]}, {"threads": [140, 160, 160, last_peak]}
+
+    assert bool(list(processes.growth(levels, peaks, 1))) == grows
 
 
 def test_only_the_store_may_grow_with_the_rate():
     rounds = [*range(0, 150, 2), *range(150, 175)]
     levels = {"store MB": [50, 50, 50, 100], "worker MB": [50, 50, 50, 100]}
 
-    found = processes.growth(levels, processes.speedup(rounds, 10))
+    found = processes.growth(levels, {}, processes.speedup(rounds, 10))
 
     assert [line.split()[0] for line in found] == ["worker"]
 
