@@ -194,7 +194,7 @@ def _search_for_holders() -> None:
     scoped_session = sys.modules["sqlalchemy.orm"].scoped_session
     objects = gc.get_objects()
     if gc.get_freeze_count():  # The collector does not list what a preloading server has frozen.
-        objects += [it for each in list(sys.modules.values()) for it in _members(each)]
+        objects += _members_of_modules()
     _HOLDERS[:] = [
         ref(each)
         for each in objects
@@ -202,11 +202,14 @@ def _search_for_holders() -> None:
     ]
 
 
-def _members(module: Any) -> list[Any]:
-    """A module's globals, and their attributes."""
-    outer = list(vars(module).values()) if type(module) is type(sys) else []
-    return outer + [it for each in gc.get_referents(*outer) for it in _values(each)]
+def _members_of_modules() -> list[Any]:
+    """Return the globals of all modules, and their attributes."""
+    modules = [each for each in list(sys.modules.values()) if type(each) is type(sys)]
+    outer = _distinct([it for each in modules for it in list(vars(each).values())])
+    # Every function refers to its module's globals and to the builtins. Each dict is read once.
+    held = _distinct(gc.get_referents(*outer))
+    return outer + held + [it for each in held if type(each) is dict for it in list(each.values())]
 
 
-def _values(held: Any) -> list[Any]:
-    return list(held.values()) if type(held) is dict else [held]
+def _distinct(objects: list[Any]) -> list[Any]:
+    return list(dict(zip(map(id, objects), objects, strict=True)).values())
