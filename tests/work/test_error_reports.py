@@ -161,6 +161,7 @@ def test_a_jobs_forked_child_exits_as_a_program_would(mode, monkeypatch, error, 
     events, pids = [], iter([1, 2])
     stream = SimpleNamespace(write=events.append, flush=lambda: events.append("flush"))
     monkeypatch.setattr(attempt, "os", SimpleNamespace(getpid=pids.__next__, _exit=events.append))
+    monkeypatch.setattr(hooks, "installed", [])  # The metrics of earlier tests leave one.
 
     def function():
         if error:

@@ -223,14 +223,15 @@ def test_a_time_limit_needs_no_thread_because_grpc_keeps_it(connect, server):
     assert pipeline.policies[-1].metrics.timed_out_calls == 1
 
 
-def test_a_time_limit_covers_a_users_interceptor(server):
+def test_a_time_limit_covers_a_users_interceptor(server, clock):
     class Stuck(grpc.UnaryUnaryClientInterceptor):
         def intercept_unary_unary(self, continuation, details, request):
+            clock.advance("1m")
             server.release.wait(60)
             raise TimeoutError
 
     def protect(channel):
-        limiter = seawall.TimeLimiter("grpc", timeout_duration="20ms")
+        limiter = seawall.TimeLimiter("grpc", timeout_duration="1m", clock=clock)
         return seawall.clients.protect(grpc.intercept_channel(channel, Stuck()), limiter)
 
     with pytest.raises(seawall.TimeLimitExceeded) as raised:

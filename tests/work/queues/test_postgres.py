@@ -193,7 +193,7 @@ def test_a_claim_that_commits_after_its_worker_gave_up_spends_no_attempt(site, s
     ):
         queue = seawall.Queue("q", relayed, max_running=1, lease="1h", retry=once)
         job = queue.task(echo).enqueue("ran")
-        queue.resume()
+        queue.pause(), queue.resume()  # The queue now has a row to lock.
         outages = []
         queue.subscribe(outages.append, seawall.events.QueueStoreLost)
         conn.execute(f"SELECT FROM seawall_{site.namespace}__queues FOR UPDATE")

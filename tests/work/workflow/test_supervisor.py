@@ -194,6 +194,7 @@ def test_a_run_that_is_reopened_during_the_pruning_is_kept(shop, monkeypatch):
 
     def reopening(statements, **options):
         if any("DELETE" in sql for sql, _ in statements):
+            monkeypatch.undo()
             run.compensate()
         return batch(statements, **options)
 
