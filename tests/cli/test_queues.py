@@ -104,6 +104,7 @@ def test_searching_and_cut_lists(queues, dead):
     assert len(rest.splitlines()) == 2
     assert [job["id"] for job in json.loads(found)] == [dead.id]
     assert "No job fits" in queues("search", "--until", "1h")
+    assert json.loads(queues("search", "--text", "no such", "--json")) == json.loads(found)
     assert "after examining 1 job" in queues("search", "--error", "other", "--max-scanned", "1")
     assert "Did you mean" in queues("search", "--queue", "[bold]mai", status=1)
     assert "such as 2h" in queues("search", "--since", "today", status=2)

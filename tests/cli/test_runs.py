@@ -82,6 +82,9 @@ def test_runs_are_listed_by_tag_and_deleted(shop, runs):
 
     found = json.loads(runs("list", "--tag", "customer=c=9", "--tag", "shop=a", "--json").stdout)
     assert [(run["id"], run["tags"]["shop"]) for run in found] == [("first", "a")]
+    assert [run["id"] for run in json.loads(runs("list", "--text", "econ", "--json").stdout)] == [
+        "second"
+    ]
     assert "Tags: customer=c=9, shop=a" in runs("show", "first").output
     assert "NAME=VALUE" in runs("list", "--tag", "customer", status=2).output
     assert "it is pending" in runs("delete", "second", status=1).output
