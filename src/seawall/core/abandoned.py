@@ -166,7 +166,8 @@ def find_abandoned(
 def restrict_to(*futures: Any) -> AbstractContextManager[None]:
     """Make `find_abandoned` find only these futures, for the length of a block.
 
-    This is for a caller that is responsible only for the work that it abandoned itself.
+    The web middleware uses it, so that a hung call which the application has abandoned does not
+    keep the request's permits.
     """
     return using(_RESTRICTED_TO, futures)
 

@@ -19,6 +19,7 @@ HAS_GIL: bool = (
     sys.implementation.name == "cpython" and getattr(sys, "_is_gil_enabled", lambda: True)()
 )
 
+# What `counter`, `fast_counter` and `tokens` return, in that order.
 Counter: TypeAlias = Iterator[int]
 Tally: TypeAlias = Iterator[object]
 Tokens: TypeAlias = Iterator[bool]
@@ -56,7 +57,7 @@ def counter() -> Counter:
 
 
 def fast_counter() -> Tally:
-    """Return a counter for the hot path. Its `next()` returns no count, so allocates nothing."""
+    """Return a counter for the hot path. Its `next()` returns no count, so creates no `int`."""
     never_runs_out = HAS_GIL and sys.maxsize > 2**32
     return itertools.repeat(None, sys.maxsize) if never_runs_out else counter()
 
@@ -71,7 +72,8 @@ def count_of(numbers: Counter | Tally) -> int:
 def tokens(amount: int) -> Tokens:
     """Return an iterator for which `next(tokens, False)` is true exactly `amount` times.
 
-    `sum(tokens)` takes all that remain. A forked child must not use its parent's tokens.
+    A rate limiter hands out permits with it. `sum(tokens)` takes all that remain. A forked child
+    must not use its parent's tokens, because their lock, if any, is not reset after a fork.
     """
     supply = itertools.repeat(True, amount)
     return supply if HAS_GIL else _LockedIterator(supply)

@@ -1,4 +1,4 @@
-"""`Clock`: the only source of time and randomness, so that a test can replace both.
+"""`Clock`: a policy's source of time and randomness, so that a test can replace both.
 
 Every policy takes a `clock=`, which defaults to `SYSTEM_CLOCK`. It reads the time, sleeps and draws
 jitter only through that clock.

@@ -104,7 +104,7 @@ def note_failure(error: BaseException) -> None:
 
 
 def note_possible_effect() -> None:
-    """Mark every watch that the current call is inside."""
+    """Set `succeeded` on every watch around the current call: its step may have taken effect."""
     watch = _CURRENT.get()
     while watch is not None:
         watch.succeeded = True

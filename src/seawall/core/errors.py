@@ -1,7 +1,7 @@
-"""The errors that seawall raises, which users import from `seawall`.
+"""The errors that several packages of seawall use. Users import them from `seawall`.
 
-Each error takes its message as the only positional argument, and keeps other data in attributes.
-`pickle` can restore such an error without extra code.
+Each error takes one positional argument, and keeps other data in attributes, so that `pickle` can
+restore it. That argument is the message, except in `Later`.
 """
 
 from datetime import datetime
@@ -11,7 +11,7 @@ from seawall.core.durations import SECOND, DurationLike, to_nanos
 
 
 class SeawallError(Exception):
-    """The base of every error that seawall itself raises."""
+    """The base of seawall's errors. Misuse of its API may also raise a plain `TypeError`."""
 
 
 class ConfigError(SeawallError, ValueError):

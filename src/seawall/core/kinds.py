@@ -95,7 +95,7 @@ class PolicyKind:
     singular: str = ""
     plural: str = ""
     #: Kinds with the same role are alternatives. If several have a policy of one name, `protect`
-    #: uses only the first.
+    #: uses only the first. For example, a bulkhead and a thread-pool bulkhead have the same role.
     role: str = ""
     #: False for a policy that acts only through others, as a retry budget does.
     is_layer: bool = True

@@ -20,7 +20,8 @@ class OutageTracker:
     """Logs one warning when an outage starts and one when it ends, and paces the retries.
 
     The first warning is "{start_message}, because {error}", and the second is `end_message`.
-    `on_change` is then called with the error, or with `None`. One thread at a time may use it.
+    `on_change` gets the error at the start, and `None` at the end. The tracker has no lock, so only
+    one thread at a time may use it.
     """
 
     def __init__(
@@ -45,7 +46,7 @@ class OutageTracker:
         """Record a failure, and return the nanoseconds to wait. Raises `error` if it is permanent.
 
         The delay has jitter, so that processes do not retry together. It does not grow, because
-        leases are running out meanwhile.
+        the caller must reach the store again before its leases, such as those on its jobs, expire.
         """
         if not classify.is_transient(error):
             raise error

@@ -72,6 +72,7 @@ class RateAlgorithm(ABC):
         Returns their number and how long they stay valid, or 0 and the wait for the next permit.
         """
         taken = 0
+        # With a `max_wait` of -1, `reserve` takes nothing and only reports the wait.
         while taken < max_permits and self.reserve(rate, now, 1, -1)[0] == 0:
             permits = min(max_permits - taken, self.spare[0][1] if self.spare else self._free(rate))
             self.reserve(rate, now, permits, 0)

@@ -174,8 +174,8 @@ class Membership(NamedTuple):
 class SharedState(ABC):
     """A store's rate limits, leased permits, group members and collections of records."""
 
-    #: When, by `SYSTEM_CLOCK`, the store first answered this process, or last took a write.
-    #: Callers use it to tell a store that is busy from one that is down.
+    #: When, by `SYSTEM_CLOCK`, the store last answered this process, or 0. After its first answer,
+    #: a SQL store counts only writes. Callers use it to tell a busy store from one that is down.
     answered_at = 0
     #: A clock of this process that runs at the pace of the store's.
     clock: Clock = SYSTEM_CLOCK

@@ -21,7 +21,7 @@ from seawall.core.log import log
 E = TypeVar("E", bound=Emitter)
 
 MAX_UNLISTED = 1000
-# More than one, because an app factory builds a policy while the one it replaces still exists.
+# More than one, because a new app, as in each test, builds a policy while the old one exists.
 _MAX_PER_NAME = 8
 
 _is_hidden = ContextVar("seawall.unlisted.hidden", default=False)

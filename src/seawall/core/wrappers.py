@@ -70,6 +70,7 @@ class CompiledChain:
         self.may_offload = True
         self.retry: FirstAttemptHooks | None = None
         self.inner: Link | None = None
+        # The gates of `inner`, if it has only gates. The async wrapper then runs them itself.
         self.slots: GateSlots | None = None
         self.try_admit: Callable[[], Any] | None = None
 

@@ -22,7 +22,11 @@ CHECK_TIMEOUT = 3 * SECOND
 
 
 class MetricSources(NamedTuple):
-    """What one exporter reads. `health` is a `Health`, which this package may not import."""
+    """What one exporter reads. The `observer` reads the metrics of the registry's policies.
+
+    `health` is a `Health` or `None`. It has no type here, because `telemetry` and `health` may not
+    import each other (see the layers in `pyproject.toml`).
+    """
 
     observer: Observer
     health: Any
@@ -48,7 +52,7 @@ class MetricSources(NamedTuple):
                 block(self.health.collect_report(None, None, CHECK_TIMEOUT))
             )
         if self.store is not None:
-            stats = None
+            stats = None  # In an outage, the only sample says that the store is down.
             with suppress(StoreUnavailable):
                 stats = store_stats.read(self.store)
             yield from store_stats.samples(stats)

@@ -26,7 +26,11 @@ from seawall.work.time_skipping import RUNNING_WORKERS, TimeSkipper
 
 
 class IsolatedStore(SqliteStore):
-    """The store that `isolated_store` yields. Its time moves only when the test moves or waits."""
+    """The store that `isolated_store` yields. Its clock does not follow real time.
+
+    The clock moves when the test calls `advance`, or waits, as in `job.result()`. See
+    `work/time_skipping.py` for the `skipper`, which moves it to the next job that is due.
+    """
 
     def __init__(self, path: Path, clock: ManualClock, skipper: TimeSkipper) -> None:
         super().__init__(str(path), DEFAULT_NAMESPACE, clock)

@@ -1,6 +1,7 @@
 """Who does an action, why, and from where. The audit trail records these with each action.
 
-Each such method takes `by=` and `reason=`, and turns them into an `Actor` with `Actor.checked`.
+An action, such as `job.cancel`, takes `by=` and `reason=`. `Actor.checked` turns them into an
+`Actor`.
 
 - The *source* is where the action came from: the dashboard, the actuator (the HTTP API for
   operators), the command line or the application's code.

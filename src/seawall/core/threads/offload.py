@@ -100,6 +100,7 @@ class OffloadedCall:
         independent: bool = False,
         strict: bool = True,
     ) -> None:
+        # The caller's open Django transactions, which the other thread cannot join.
         blocked = (
             () if independent or "django.db" not in sys.modules else django_db.open_transactions()
         )

@@ -27,7 +27,7 @@ class TurnQueue(WaitQueue[Turn]):
     def __init__(self, limiters: int) -> None:
         super().__init__()
         self.wanted = [0] * limiters
-        #: When the permits that the first caller waits for are due.
+        #: When the permits that the first caller waits for are due, by the limiter's `clock.now()`.
         self.refill_at = 0
 
     def join(self, waiter: Turn) -> None:
@@ -44,7 +44,7 @@ class TurnQueue(WaitQueue[Turn]):
 
 
 class TurnQueues(dict[Hashable, TurnQueue]):
-    """The queue of each key. A queue exists only while somebody is in it."""
+    """The queue of each key, such as a tenant. A queue exists only while a caller is in it."""
 
     __slots__ = ("_lock",)
 
