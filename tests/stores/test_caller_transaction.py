@@ -12,6 +12,7 @@ from seawall.core.audit import Actor, NewEntry
 from seawall.core.waits import block
 from seawall.stores import audit_sql
 from seawall.stores.caller_transaction import batch_in_transaction
+from seawall.work.storage.schema import JOBS
 from tests.support.servers import until
 from tests.support.stores import on
 
@@ -27,7 +28,7 @@ def task_of(store):
 def test_sqlite_waits_for_another_writer(site, store, tables, options, begun):
     task = task_of(store)
     if tables != "missing":
-        (task if tables == "known" else task_of(site.connect())).queue.stats()
+        (store if tables == "known" else site.connect()).ensure(JOBS)
 
     with (
         closing(sqlite3.connect(store.path, timeout=60)) as conn,
@@ -127,3 +128,17 @@ def test_audit_entries_do_not_make_unrelated_transactions_conflict(
             second.commit()
 
     assert store.read("SELECT count(*) FROM {audit}") == [(2,)]
+
+
+@on("sqlite")
+def test_a_caller_cannot_commit_half_of_the_statements(store):
+    store.ensure(JOBS)
+    insert = "INSERT INTO {queues} (name) VALUES ('twice')", {}
+
+    with closing(sqlite3.connect(store.path)) as conn:
+        conn.execute("BEGIN")
+        with pytest.raises((sqlite3.IntegrityError, seawall.StoreUnavailable)):
+            block(batch_in_transaction(store, conn, [], [insert, insert]))
+        conn.commit()
+
+    assert store.read("SELECT 1 FROM {queues} WHERE name = 'twice'") == []

@@ -6,10 +6,12 @@ from types import SimpleNamespace
 
 import pytest
 
+from seawall import Retry
 from seawall.core.classify.classification import for_status
 from seawall.core.classify.responses import response_status
 from seawall.core.classify.retry_after import seconds_asked, wait_in_error, wait_in_headers
 from seawall.core.classify.sdk_rules import http_status_of_grpc
+from tests.support.calls import Script
 
 NOON = datetime(2030, 1, 1, 12, tzinfo=UTC).timestamp()
 
@@ -119,3 +121,11 @@ def trailers(*pairs):
 )
 def test_where_an_error_keeps_its_request_to_wait(attributes, seconds):
     assert wait_in_error(SimpleNamespace(**attributes), NOON) == seconds
+
+
+def test_a_retry_counts_a_date_from_its_own_clock(clock):
+    error, began = ConnectionError(), clock.now()
+    error.retry_after = datetime.fromtimestamp(clock.wall() / 10**9 + 7, UTC)
+
+    assert Retry("r", clock=clock).call(Script(error, "ok")) == "ok"
+    assert 7 <= (clock.now() - began) / 10**9 + 0.001 < 9

@@ -205,3 +205,18 @@ def test_the_callers_loop_is_left_as_it_was(scene):
         assert (loop.get_task_factory(), loop.run_in_executor) == before
 
     scene(body)
+
+
+@pytest.mark.parametrize("report", ["finished", "not_started"])
+def test_a_report_that_raises_stops_the_worker(scene, report):
+    async def body(executor, group, submit):
+        running, _, queued = await submit(3)
+        one = running if report == "finished" else queued
+        setattr(one, report, lambda *_: 1 / 0)
+        one.log_fields = dict
+        executor.interrupt(queued)
+        await end(running)
+        with pytest.raises(ZeroDivisionError):
+            executor.check()
+
+    scene(body)

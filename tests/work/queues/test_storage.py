@@ -273,3 +273,16 @@ def test_dead_jobs_are_grouped_by_their_errors(table):
         summaries.ErrorGroup("q", "t", "OSError", 1, 2, 2, "b", "OSError: b"),
     ]
     assert summaries.group_dead_jobs(table.store, max_scanned=2).partial
+
+
+def test_the_outlook_has_the_earliest_of_several_times(table):
+    for id, count in (("a", 3), ("b", 2)):
+        table.add(id, state="delayed", run_at=hours(count), expires_at=hours(9))
+    assert table.run(outlook.read(table.subscription))[2:] == table.get("b", "run_at")
+
+    table.store.execute(
+        f"""INSERT INTO {{partitions}} (queue, name, source, turn_at)
+        VALUES ('q', 'soon', 0, {hours(1)}), ('q', 'later', 0, {hours(5)})"""
+    )
+    [soon] = table.store.read("SELECT turn_at FROM {partitions} WHERE name = 'soon'")
+    assert table.run(outlook.read(table.subscription))[2:] == soon

@@ -130,3 +130,7 @@ def test_a_schedule_that_returns_to_the_code_has_missed_nothing(build, is_new, e
     row = declare(schedule, removed, is_new=is_new)
 
     assert (row.next_at / SECOND, row.skipped, row.removed_at) == (*expected, None)
+
+
+def test_the_repr_of_a_schedule(build):
+    assert repr(build()) == "<Schedule 'report' of 'q'>"

@@ -9,6 +9,7 @@ from click.testing import CliRunner
 import seawall
 from seawall.cli import main
 from seawall.core.durations import SECOND
+from seawall.core.log import Throttle
 from seawall.stores.sqlite import SqliteStore
 from seawall.telemetry import store_stats
 from seawall.testing import ManualClock
@@ -180,11 +181,13 @@ def test_catching_up_is_bounded(world, monkeypatch):
 
 @pytest.mark.parametrize("missed", ["latest", "all"])
 @pytest.mark.parametrize(("overlap", "expected"), [(False, [1, 4]), (True, [1, 2, 3, 4])])
-def test_overlap(world, missed, overlap, expected):
+def test_overlap(world, missed, overlap, expected, caplog, monkeypatch):
+    monkeypatch.setattr(ticker, "_THROTTLE", Throttle(per_minute=1))
     schedule = world.deploy(every="1h", overlap=overlap, missed=missed).schedule
     for _ in range(3):
         world.advance("1h", finish=False)
     assert schedule.record().skipped == (0 if overlap else 2)
+    assert ("skips a tick, because" in caplog.text) is not overlap
 
     world.advance("1h")
 

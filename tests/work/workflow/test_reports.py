@@ -21,6 +21,7 @@ from seawall.work.workflow.plan import describe_outline
 from seawall.work.workflow.run import Run
 from seawall.work.workflow.state import RunState
 from seawall.work.workflow.tags import check_tags
+from tests.support.calls import eventually
 
 SECOND = 10**9
 NO = seawall.PermanentError("no")
@@ -394,3 +395,22 @@ def test_a_summary_agrees_with_the_record_and_an_action_selects_by_status(shop):
         assert getattr(summary, name) == getattr(record, name), name
     assert [it.id for it in search.select_runs(shop.store, "delete")] == ["done"]
     assert search.select_runs(shop.store, "retry", status="waiting").items == []
+
+
+def test_a_run_is_not_stranded_while_a_worker_has_its_version(shop):
+    shop.workflow()
+    shop.step("pay", approval="ok")
+    shop.trip.start()
+    assert [run.stranded for run in shop.trip.runs()] == [True]
+
+    with shop.worker():
+        eventually(lambda: not shop.trip.runs()[0].stranded)
+
+
+def test_a_cancellation_does_not_give_a_running_step_more_time():
+    start = entry("run started", input=None, nonce="n", grace=60 * SECOND)
+    attempt = entry("step started", attempt=1, due=2 * SECOND)
+
+    state = RunState.of([start, attempt, entry("run cancelled")])
+
+    assert [each.due for each in state.running.values()] == [2 * SECOND]
