@@ -280,15 +280,19 @@ class TestConsumedArguments:
         assert len(retry.call(lambda data: script() or list(data), SOURCES[source]())) == 2
 
     @pytest.mark.parametrize(
-        "wrap",
-        [lambda it: [it], lambda it: {"file": ("a.txt", it)}, Upload],
+        ("wrap", "unwrap"),
+        [
+            (lambda it: [it], lambda files: files[0]),
+            (lambda it: {"file": ("a.txt", it)}, lambda files: files["file"][1]),
+            (Upload, lambda files: files.body),
+        ],
         ids=["list", "dict", "dataclass"],
     )
-    def test_it_may_be_inside_another_argument(self, retry, wrap):
+    def test_it_may_be_inside_another_argument(self, retry, wrap, unwrap):
         file, script = io.BytesIO(b"data"), Script(ConnectionError(), None)
 
         with pytest.raises(ConnectionError):
-            retry.call(lambda files: (file.read(), script()), files=wrap(file))
+            retry.call(lambda files: (unwrap(files).read(), script()), files=wrap(file))
 
     def test_or_in_a_partial(self, retry):
         script = Script(ConnectionError(), None)
