@@ -16,7 +16,8 @@ def release(tmp_path_factory):
     try:
         archive = subprocess.run(command, cwd=ROOT, capture_output=True, check=True).stdout
     except (OSError, subprocess.CalledProcessError):
-        stop = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
+        is_required = os.environ.get("CI") == "true" and not (ROOT / ".git/shallow").exists()
+        stop = pytest.fail if is_required else pytest.skip
         stop(f"this needs git, and a clone that has the commit {RELEASE}")
     subprocess.run(["tar", "-x"], cwd=folder, input=archive, check=True)
     return folder
