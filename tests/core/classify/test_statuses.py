@@ -124,8 +124,8 @@ def test_where_an_error_keeps_its_request_to_wait(attributes, seconds):
 
 
 def test_a_retry_counts_a_date_from_its_own_clock(clock):
-    error, began = ConnectionError(), clock.now()
-    error.retry_after = datetime.fromtimestamp(clock.wall() / 10**9 + 7, UTC)
+    date, began = datetime.fromtimestamp(clock.wall() / 10**9 + 7, UTC), clock.now()
+    retry = Retry("r", clock=clock, retry_after=lambda _: date)
 
-    assert Retry("r", clock=clock).call(Script(error, "ok")) == "ok"
+    assert retry.call(Script(ConnectionError(), "ok")) == "ok"
     assert 7 <= (clock.now() - began) / 10**9 + 0.001 < 9

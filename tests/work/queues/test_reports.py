@@ -166,7 +166,7 @@ def test_lists_and_groups(crowded):
     assert [it.error for it in dead] == ["OSError: 30", "OSError: 30", "OSError: 970"]
     assert dataclasses.astuple(group) == (
         *("q", "ends", "OSError", 3, dead[2].finished_at, dead[0].finished_at),
-        *(dead[0].id, "OSError: 30"),
+        *(dead[0].id, "OSError: 30", {"OSError: 30": 2, "OSError: 970": 1}),
     )
     assert [it.count for it in group_dead_jobs(store)] == [3, 2]
     assert group_dead_jobs(store, max_scanned=2).partial

@@ -4,7 +4,7 @@ import pytest
 
 from seawall import SeawallError
 from seawall.core.durations import DAY, SECOND
-from seawall.work.jobs import actions, summaries
+from seawall.work.jobs import actions
 from seawall.work.jobs.claims import JobResult
 from seawall.work.storage import claims, outlook, sweeps
 
@@ -262,17 +262,6 @@ def test_actions_on_many_jobs_go_on_past_one_batch(table, monkeypatch):
 
     assert sorted(actions.apply_to_jobs(table.store, "cancel", chosen)) == ["a", "c", "d"]
     assert actions.purge(table.store, "q", "cancelled") == 3
-
-
-def test_dead_jobs_are_grouped_by_their_errors(table):
-    for second, (id, error) in enumerate([("a", "KeyError"), ("b", "OSError"), ("c", "KeyError")]):
-        table.add(id, state="dead", error=f"{error}: {id}", finished_at=(second + 1) * SECOND)
-
-    assert summaries.group_dead_jobs(table.store).items == [
-        summaries.ErrorGroup("q", "t", "KeyError", 2, 1, 3, "c", "KeyError: c"),
-        summaries.ErrorGroup("q", "t", "OSError", 1, 2, 2, "b", "OSError: b"),
-    ]
-    assert summaries.group_dead_jobs(table.store, max_scanned=2).partial
 
 
 def test_the_outlook_has_the_earliest_of_several_times(table):
