@@ -124,6 +124,7 @@ def test_where_an_error_keeps_its_request_to_wait(attributes, seconds):
 
 
 def test_a_retry_counts_a_date_from_its_own_clock(clock):
+    clock.advance(100)
     date, began = datetime.fromtimestamp(clock.wall() / 10**9 + 7, UTC), clock.now()
     retry = Retry("r", clock=clock, retry_after=lambda _: date)
 
