@@ -3,13 +3,15 @@ import logging
 import os
 import subprocess
 import sys
+from contextlib import nullcontext
 from datetime import UTC, datetime, timedelta
 from zoneinfo import ZoneInfo
 
 import pytest
 
 import seawall
-from seawall.testing import isolated_store
+from seawall.core.durations import MILLISECOND, SECOND
+from seawall.testing import ManualClock, isolated_store
 from seawall.work import time_skipping
 from tests.support.servers import until
 
@@ -379,3 +381,43 @@ def test_the_clock_stops_where_a_job_expires(isolated, real):
 
     assert first.state == "expired"
     assert [round((time - START) / HOUR, 2) for time in started] == [1]
+
+
+def test_the_clock_stops_at_the_ticks_of_every_schedule(isolated, queue):
+    seen = []
+    task = queue.task(name="t")(lambda: seen.append((isolated.now() - START) / HOUR))
+    for every in ("2h", "3h"):
+        task.schedule(every=every, name=every)
+
+    isolated.advance("4h", queue)
+
+    assert seen == [2, 3, 4]
+
+
+class BusyWorker:
+    """A worker that has jobs for the first 50 ms of `system`, the stand-in for real time."""
+
+    def __init__(self, system, ends_jobs):
+        self.system, self.ends_jobs, self.checks = system, ends_jobs, 0
+        self.served = self.clock_moved = list
+
+    def active_at(self):
+        return self.system.now() * self.ends_jobs
+
+    def is_quiet_since(self, time, waiting_counts):
+        self.checks += 1
+        assert self.checks < 1000, "the skipper does not pause between its checks"
+        return self.system.now() >= 50 * MILLISECOND
+
+
+@pytest.mark.parametrize("ends_jobs", [True, False])
+def test_the_clock_waits_for_a_busy_worker_as_long_as_its_jobs_end(clock, monkeypatch, ends_jobs):
+    monkeypatch.setattr(time_skipping, "SYSTEM_CLOCK", system := ManualClock())
+    monkeypatch.setattr(time_skipping, "STUCK_AFTER", 10 * MILLISECOND)
+    skipper = time_skipping.TimeSkipper(clock, lambda time: clock.sleep(time - clock.now()))
+    skipper.workers.add(BusyWorker(system, ends_jobs))
+
+    with nullcontext() if ends_jobs else pytest.raises(TimeoutError, match="has ended for 10ms"):
+        skipper.run_to(SECOND)
+
+    assert (clock.elapsed, system.elapsed) == ((1, 0.05) if ends_jobs else (0, 0.01))

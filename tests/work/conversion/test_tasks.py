@@ -15,6 +15,7 @@ from uuid import UUID
 import pytest
 
 import seawall
+from seawall.work.conversion import Converter
 
 ID = UUID(int=7)
 DUE = datetime(2030, 1, 2, tzinfo=UTC)
@@ -191,3 +192,27 @@ def test_an_option_given_to_enqueue_is_explained(tmp_path):
             task.enqueue("ada", conn=object())
         with pytest.raises(seawall.InvalidPayload, match=r"argument: 'to'$"):
             task.enqueue(key="its own parameter")
+
+
+def test_plain_arguments_are_stored_and_loaded_without_a_conversion(queue, monkeypatch):
+    calls = []
+
+    @queue.task
+    def note(number: int, *, names: list[str]):
+        calls.append((number, names))
+
+    monkeypatch.delattr(Converter, "dump")
+    monkeypatch.delattr(Converter, "load")
+    note.enqueue(1, names=["a"])
+    drain(queue)
+
+    assert calls == [(1, ["a"])]
+
+
+def test_a_wrong_call_is_refused_each_time_whatever_came_before(queue):
+    task = queue.task(name="t")(lambda a, *, b: None)
+    task.enqueue(1, b=2)
+
+    for args, kwargs in [((1,), {"c": 2})] * 2 + [((1, 2), {"b": 2}), ((), {"b": 2})]:
+        with pytest.raises(seawall.InvalidPayload, match="cannot take these arguments"):
+            task.enqueue(*args, **kwargs)

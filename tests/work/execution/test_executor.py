@@ -9,6 +9,7 @@ from seawall.core.durations import SECOND
 from seawall.work import hooks
 from seawall.work.execution import Executor, WorkAttempt
 from seawall.work.execution.attempt import CURRENT
+from tests.support.calls import Script
 
 
 class Scripted(WorkAttempt):
@@ -19,6 +20,7 @@ class Scripted(WorkAttempt):
     def __init__(self):
         super().__init__("scripted", True, None)
         self.done, self.endings, self.attempt_state, self.waits = asyncio.Event(), [], None, 0
+        self.cancellations = 0
 
     async def call(self):
         self.attempt_state = CURRENT.get()
@@ -26,7 +28,7 @@ class Scripted(WorkAttempt):
             try:
                 await self.done.wait()
             except asyncio.CancelledError:
-                continue
+                self.cancellations += 1
 
     def execution(self):
         raise AssertionError("no hook is installed")
@@ -220,3 +222,56 @@ def test_a_report_that_raises_stops_the_worker(scene, report):
             executor.check()
 
     scene(body)
+
+
+def test_attempts_that_cannot_be_started_are_withdrawn_and_free_their_slots(
+    scene, monkeypatch, caplog
+):
+    async def body(executor, group, submit):
+        with monkeypatch.context() as patch:
+            patch.setattr(executor._loop, "call_soon", Script(RuntimeError("no thread")))
+            assert [each.endings for each in await submit(2)] == [["not started"]] * 2
+        assert caplog.text.count("scripted could not be started: RuntimeError") == 1
+
+        assert [bool(each.attempt_state) for each in await submit(3)] == [True, True, False]
+
+    scene(body)
+
+
+def test_a_coroutine_is_cancelled_once_so_that_it_can_clean_up(scene):
+    async def body(executor, group, submit):
+        [one] = await submit(1)
+        for stop in (executor.interrupt, executor.interrupt, executor.abandon):
+            stop(one)
+            await settle()
+            assert one.cancellations == 1
+
+    scene(body)
+
+
+def test_an_attempt_that_has_waited_for_another_goes_ahead_of_new_ones(scene):
+    async def body(executor, group, submit):
+        first, second, _, new = await submit(4)
+        executor.suspend(first.attempt_state)
+        has_slot = executor.resume(first.attempt_state)
+        assert not has_slot.is_set
+
+        await end(second)
+
+        assert (has_slot.is_set, new.attempt_state) == (True, None)
+
+    scene(body)
+
+
+@pytest.mark.parametrize(
+    ("not_after", "took", "timed_out"),
+    [(None, 9, False), (None, 10, True), (200, 10, True), (104, 3, False), (104, 4, True)],
+)
+def test_an_attempt_that_ends_at_its_limit_has_timed_out(clock, not_after, took, timed_out):
+    attempt = Scripted()
+    attempt.limit, attempt.not_after = 10 * SECOND, not_after and not_after * SECOND
+    clock.advance(100)
+
+    attempt.begin(clock), clock.advance(took), attempt.end(clock)
+
+    assert (attempt.timed_out, attempt.deadline.active) == (timed_out, False)

@@ -8,6 +8,7 @@ import seawall
 from seawall.core.durations import SECOND
 from seawall.work.execution import monitor
 from seawall.work.execution.group import AttemptGroup, AttemptState
+from tests.support.calls import eventually
 
 
 class Attempt(SimpleNamespace):
@@ -29,10 +30,13 @@ class Worker:
         self.clock, self.states, self.failures, self.blocked_for = clock, {}, [], 0
         loop = SimpleNamespace(blocked_for=lambda: self.blocked_for)
         self.monitor = monitor.AttemptMonitor(
-            2, clock, 10 * SECOND, self.states, loop, None, self.failures.append
+            2, clock, 10 * SECOND, self.states, loop, self.expire, self.failures.append
         )
         self.group = AttemptGroup("queue", name, 2, None)
         self.monitor.groups.append(self.group)
+
+    def expire(self, state):
+        del self.states[state.attempt]
 
     def start(self, abandoned=False, has_slot=True, **fields):
         attempt = Attempt(**{"started_at": self.clock.now(), **fields})
@@ -124,3 +128,58 @@ def test_a_restart_waits_for_other_work_unless_the_stuck_attempt_blocks_some(
 
     reason = f"job 1 still runs {'10s' if seconds == 10 else '5m'} after it was told to stop"
     assert worker.monitor.reason_to_restart() == (reason if restarts else None)
+
+
+@pytest.mark.parametrize("is_async", [True, False])
+def test_a_stuck_coroutine_that_blocks_the_loop_does_not_wait_for_other_work(worker, is_async):
+    worker.start(abandoned=True, is_async=is_async), worker.start()
+    worker.blocked_for = 15 * SECOND
+
+    worker.after(10)
+
+    assert bool(worker.monitor.reason_to_restart()) is is_async
+
+
+@pytest.fixture
+def watched(worker):
+    """The worker, with its monitor's thread asleep until its next review in a second."""
+    worker.monitor.groups.clear()
+    worker.monitor.add(worker.group)
+    worker.monitor.check_by(0)
+    eventually(lambda: worker.monitor._wakeup.locked() and worker.clock.waiting)
+    yield worker
+    worker.monitor.stop()
+
+
+def test_a_stopped_monitor_leaves_no_thread_and_no_status(watched):
+    def is_listed():
+        statuses = monitor.worker_statuses()
+        return any(it.name == watched.group.name for each in statuses for it in each.sources)
+
+    assert is_listed()
+
+    watched.monitor.stop()
+
+    eventually(lambda: not watched.monitor._thread.is_alive())
+    assert (is_listed(), watched.failures) == (False, [])
+
+
+def test_a_time_limit_before_the_next_review_is_kept(watched):
+    soon = watched.clock.now() + SECOND // 4
+    due, later = SimpleNamespace(at=soon), SimpleNamespace(at=soon + 1)
+    kept = {watched.start(deadline=later), watched.start(abandoned=True, deadline=due)}
+    watched.start(deadline=due), watched.start(started_at=None, start_by=soon)
+
+    watched.monitor.check_by(soon)
+    watched.clock.advance(0.25)
+
+    eventually(lambda: len(watched.states) == 2)
+    assert set(watched.states) == kept
+
+
+def test_a_monitor_that_fails_stops_the_worker(watched):
+    watched.start(deadline=object())
+
+    watched.monitor.check_by(0)
+
+    assert [type(each) for each in eventually(lambda: watched.failures)] == [AttributeError]

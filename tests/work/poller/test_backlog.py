@@ -186,3 +186,32 @@ def test_after_an_outage_or_new_settings_it_forgets_and_polls(build):
 
     assert (rounds.candidates(), rounds.next_in()) == ({}, 0)
     assert (rounds.poll(), rounds.candidates()) == (True, {"a": 1})
+
+
+@pytest.mark.parametrize("partition", [None, "p"])
+def test_after_an_outage_an_ended_job_promises_no_other(build, partition):
+    rounds = build(a={"max_running_per_partition" if partition else "max_running": 1})
+    rounds.sources.enqueue("a", 3, **{"partition": partition} if partition else {})
+    rounds.poll(), rounds.claim(1), rounds.poll()
+
+    rounds.backlog.start()
+    rounds.backlog.ended(rounds.sources["a"], 1)
+
+    assert (len(rounds.sources.held), rounds.candidates(), rounds.next_in()) == (1, {}, 0)
+
+
+def test_one_round_claims_from_only_so_many_queues_and_the_next_goes_on(build, monkeypatch):
+    monkeypatch.setattr("seawall.work.poller.backlog._MAX_QUEUES", 2)
+    rounds = build(a={}, b={}, c={})
+    for queue in "abc":
+        rounds.sources.enqueue(queue, 1)
+    rounds.poll()
+
+    assert [rounds.claim(9), rounds.claim(9), len(rounds.sources.held)] == [2, 1, 3]
+
+
+def test_one_round_asks_for_at_most_a_thousand_jobs(build):
+    rounds = build()
+    rounds.sources.enqueue("a", 32), rounds.poll()
+
+    assert rounds.claim(900, prefetch=900) == 1000

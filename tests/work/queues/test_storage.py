@@ -275,3 +275,20 @@ def test_the_outlook_has_the_earliest_of_several_times(table):
     )
     [soon] = table.store.read("SELECT turn_at FROM {partitions} WHERE name = 'soon'")
     assert table.run(outlook.read(table.subscription))[2:] == soon
+
+
+def test_the_outlook_leaves_out_what_this_worker_would_not_act_on(table):
+    def read(**changes):
+        return table.run(outlook.read(table.subscription._replace(**changes)))
+
+    table.claim(expires_at=hours(-1))
+    table.add("another task", task="u", expires_at=hours(1))
+    table.set("ended", expires_at=hours(1))
+    assert read() == (False, False, None)
+
+    table.task.queue.pause()
+    table.add("due", state="delayed", run_at=hours(-1))
+    table.add("soon", expires_at=hours(2))
+    table.add("later", expires_at=hours(3))
+    assert read() == (False, False, *table.get("soon", "expires_at"))
+    assert read(queue="not registered").has_due

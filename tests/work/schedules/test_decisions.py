@@ -134,3 +134,38 @@ def test_a_schedule_that_returns_to_the_code_has_missed_nothing(build, is_new, e
 
 def test_the_repr_of_a_schedule(build):
     assert repr(build()) == "<Schedule 'report' of 'q'>"
+
+
+@pytest.mark.parametrize(("missed", "first", "dropped_from"), [(1000, 100, None), (1001, 200, 100)])
+def test_only_the_latest_thousand_missed_ticks_run(build, missed, first, dropped_from):
+    schedule = build(missed="all")
+
+    decision = decisions.advance(
+        schedule, row_of(schedule, next_at=100), missed * 100 * SECOND, None
+    )
+
+    assert in_seconds(decision.ticks[0].time, decision.missed_from) == (first, dropped_from)
+
+
+def test_each_setting_is_a_part_of_the_definition(build):
+    changes = [{}, {"every": 10}, {"missed": "all"}, {"overlap": True}]
+
+    assert len({build(**each).digest for each in changes * 2}) == len(changes)
+
+
+def test_a_corrected_clock_does_not_resume_a_paused_schedule(build):
+    schedule, far = build(), NOW + 2 * 86_400
+    ahead = row_of(schedule, next_at=far, declared_until=far)._replace(paused=1, revision=7)
+
+    row = declare(schedule, ahead)
+
+    assert (row.next_at / SECOND, row.paused, row.revision) == (1100, 1, 7)
+
+
+def test_a_queue_has_only_so_many_schedules(build, monkeypatch):
+    monkeypatch.setattr("seawall.work.schedules.schedule.MAX_SCHEDULES", 2)
+    task = seawall.Queue("q", build().store).task(name="t")(lambda: None)
+    task.schedule(every=1, name="a"), task.schedule(every=1, name="b")
+
+    with pytest.raises(seawall.ConfigError, match="has 2 schedules, the most"):
+        task.schedule(every=1, name="c")

@@ -2,20 +2,25 @@
 
 import json
 from collections import Counter
+from datetime import UTC, datetime
 
 import pytest
 from click.testing import CliRunner
 
 import seawall
 from seawall.cli import main
+from seawall.core.audit import StateChanged
 from seawall.core.durations import SECOND
 from seawall.core.log import Throttle
+from seawall.stores.audit import audit_trail
 from seawall.stores.sqlite import SqliteStore
 from seawall.telemetry import store_stats
 from seawall.testing import ManualClock
 from seawall.work.schedules import decisions, ticker
-from seawall.work.schedules.records import list_schedules
+from seawall.work.schedules.actions import ScheduleInUse, ScheduleNotFound, apply_to_schedule
+from seawall.work.schedules.records import ScheduleRecord, list_schedules
 from seawall.work.storage.claims import Subscription
+from tests.support.calls import Script, record
 from tests.support.servers import until
 
 HOUR = 3600 * SECOND
@@ -409,10 +414,186 @@ def test_only_the_highest_version_of_a_workflow_is_started(manual, clock):
         return flow
 
     with seawall.Worker(new := define(2)):
-        until(lambda: (record := new.schedules["close"].record()) and record.has_worker)
+        until(lambda: (stored := new.schedules["close"].record()) and stored.has_worker)
         clock.advance("1s")
         with seawall.Worker(define(1)):
             clock.advance("1h")
             until(lambda: ran)
 
     assert ran == [2]
+
+
+@pytest.fixture
+def exact(manual, clock, monkeypatch):
+    """A world whose records, actions and tickers all follow one clock."""
+    monkeypatch.setattr(ticker, "SYSTEM_CLOCK", clock)
+    monkeypatch.setattr(ticker, "_THROTTLE", Throttle(per_minute=1))
+    world = World(manual)
+    world.clock = world.shifted.clock = clock
+    return world
+
+
+def test_a_tick_shows_in_the_record_and_as_an_event(exact):
+    release = exact.deploy(every="1h")
+    events, before = record(release.queue), release.schedule.record()
+
+    exact.advance("1h")
+
+    [job] = release.queue.jobs("ready")
+    one, two = (datetime(1970, 1, 1, hour, tzinfo=UTC) for hour in (1, 2))
+    assert (before.last_tick, before.last_job, before.next_tick) == (None, None, one)
+    assert release.schedule.record() == ScheduleRecord(
+        "report", "q", "report", "every 1h", False, True, one, job.id, two, 0, 0, before.revision
+    )
+    assert [(it.type, it.job, it.task) for it in events] == [("ENQUEUED", job.id, "report")]
+
+
+def test_the_schedule_of_a_dead_worker_can_be_forgotten_after_30_seconds(exact):
+    def act(action):
+        return apply_to_schedule(exact.store, action, "q", "report")
+
+    schedule = exact.deploy(every="1h").schedule
+    exact.clock.advance(29.5)
+    assert schedule.record().has_worker
+    with pytest.raises(ScheduleInUse, match="pause it instead"):
+        act("forget")
+
+    exact.clock.advance(0.5)
+
+    assert not schedule.record().has_worker
+    assert act("forget")
+    with pytest.raises(ScheduleNotFound):
+        act("pause")
+
+
+def test_a_worker_that_stops_releases_only_its_own_definition(exact):
+    old = exact.deploy(every="1h")
+    exact.advance(1)
+    new, has_worker = exact.deploy(every="2h"), []
+
+    for release in (old, new):
+        release.ticker._is_ending = lambda: True
+        release.stop()
+        has_worker.append(new.schedule.record().has_worker)
+
+    assert has_worker == [True, False]
+
+
+def test_a_repeated_action_changes_nothing_and_is_not_audited(exact):
+    schedule = exact.deploy(every="1h").schedule
+
+    for act in (schedule.pause, schedule.fire, schedule.resume):
+        exact.clock.advance(1)
+        assert act() is True
+        exact.clock.advance(1)
+        assert act() is False
+
+    assert [each.action for each in audit_trail(exact.store)] == ["resume", "fire", "pause"]
+
+
+def test_an_action_from_an_old_view_says_what_has_happened_since(exact):
+    schedule = exact.deploy(every="1h").schedule
+    seen = schedule.record().revision
+    assert schedule.pause(if_revision=seen)
+
+    for act, message in ((schedule.pause, "Already paused"), (schedule.resume, "Already changed")):
+        with pytest.raises(StateChanged, match=message):
+            act(if_revision=seen)
+
+
+def test_dropped_ticks_are_logged_but_not_for_each_pass(exact, caplog):
+    exact.deploy(every="1h")
+
+    exact.advance("190m"), exact.advance("3h")
+
+    assert caplog.messages == [
+        "schedule 'report' of 'q' drops ticks that it has missed, from 1970-01-01T01:00:00+00:00 on"
+    ]
+
+
+def test_a_schedule_that_waits_for_room_says_so_and_keeps_its_worker(exact, caplog):
+    schedule = exact.deploy(every="1h", overlap=True, queue={"max_depth": 1}).schedule
+
+    for step in ("1h", "1h", "1m"):
+        exact.advance(step, finish=False)
+
+    assert caplog.messages == [
+        "schedule 'report' of 'q' is late, because queue 'q' is at its max_depth"
+    ]
+    assert (schedule.record().has_worker, schedule.record().overdue) == (True, 60)
+
+
+def test_a_schedule_is_removed_after_a_head_start_and_deleted_a_day_later(exact, caplog):
+    def after(duration):
+        exact.advance(duration)
+        return len(list_schedules(exact.store)), len(exact.store.read("SELECT 1 FROM {schedules}"))
+
+    caplog.set_level("INFO", "seawall")
+    exact.deploy(every="1h").kill()
+    exact.deploy()
+
+    assert [after(30), after(4), after(1)] == [(1, 1), (1, 1), (0, 1)]
+    assert [after("1d"), after(1)] == [(0, 1), (0, 0)]
+    assert caplog.messages.count("schedule 'report' of 'q' is no longer in the code") == 1
+
+
+def test_a_new_worker_removes_an_expired_schedule_at_once(exact):
+    exact.deploy(every="1h").kill()
+    exact.advance(30)
+
+    exact.deploy()
+
+    assert list_schedules(exact.store) == []
+
+
+def test_the_next_pass_is_at_the_next_tick_or_within_two_seconds(exact):
+    release, delays = exact.deploy(every="1h"), []
+    for seconds in (3500, 99.5, 0.5):
+        exact.clock.advance(seconds)
+        delays.append(release.ticker._pass() / SECOND)
+
+    assert (delays, exact.hours()) == ([2, 0.5, 2], [1])
+
+
+def test_a_worker_with_no_schedules_looks_often_only_while_it_expects_to_remove_one(exact):
+    assert exact.deploy().ticker._work() == 60 * SECOND
+    exact.deploy(every="1h")
+
+    assert exact.deploy().ticker._work() == 2 * SECOND
+
+
+class Refused(seawall.StoreUnavailable):
+    transient = False
+
+
+def test_an_outage_is_logged_once_and_only_a_permanent_error_ends_the_ticker(exact, caplog):
+    release = exact.deploy(every="1h")
+    exact.shifted.read_batch = Script(seawall.StoreUnavailable("it is down"))
+    exact.advance("1h")
+    assert (exact.hours(), release.ticker.error) == ([], None)
+
+    del exact.shifted.read_batch
+    exact.advance(1)
+    assert exact.hours() == [1]
+    assert caplog.messages == [
+        "schedules may be late, because it is down",
+        "schedules are on time again",
+    ]
+
+    exact.shifted.read_batch = Script(error := Refused("wrong password"))
+    assert (release.ticker._work(), release.ticker.error) == (None, error)
+
+
+def test_a_scheduled_run_has_its_tick_in_its_id_and_the_input_as_it_was_declared(manual, clock):
+    flow, input = seawall.Workflow("close", manual), {"regions": ["eu"]}
+    flow.step(name="book")(lambda ctx: ctx.input)
+    flow.schedule(every="1h", input=input)
+    input["regions"].append("us")
+
+    for _ in range(2):
+        seawall.Worker(flow).run_until_idle(60)
+        clock.advance("1h")
+
+    [run] = flow.runs()
+    assert run.id.startswith("close-19700101T010000Z-")
+    assert flow.get(run.id).record().input == {"regions": ["eu"]}

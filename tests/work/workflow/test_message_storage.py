@@ -114,3 +114,39 @@ def test_deleting_a_run_deletes_its_descendants_in_batches(store):
     assert not delete(f"{PARENT}/7")
     assert delete(PARENT)
     assert rows_left(store) == {}
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "unannounced"),
+    [("delayed", "ready", 0), ("running", "running", 0), ("succeeded", "succeeded", 1)],
+)
+def test_a_signal_wakes_only_a_run_that_is_parked(store, before, after, unannounced):
+    set_states(store, before)
+
+    signal(store)
+
+    assert (jobs(store)[PARENT][0], len(messages.find_unannounced(store))) == (after, unannounced)
+
+
+def test_a_signal_does_not_send_a_ready_run_to_the_back_of_the_line(store):
+    before = store.read("SELECT run_at FROM {jobs}")
+
+    signal(store)
+
+    assert store.read("SELECT run_at FROM {jobs}") == before
+    assert jobs(store) == {PARENT: ("ready", -5)}
+
+
+def test_many_signals_are_announced_and_expired_in_batches(store):
+    add = messages.send_signal("workflow:trip:never", "paid", None, None, "1", may_lock=False)
+    store.batch(add.statements[:1] * 201)
+
+    def announce():
+        return messages.announce(messages.find_unannounced(store)).run(store)
+
+    assert (announce(), announce(), messages.find_unannounced(store)) == (True, False, [])
+    assert (messages.drop_expired(store), rows_left(store)["messages"]) == (False, 201)
+    age = {"age": messages.EARLY_SIGNAL_RETENTION}
+    store.execute("UPDATE {messages} SET sent_at = sent_at - :age", age)
+    assert (messages.drop_expired(store), rows_left(store)["messages"]) == (True, 1)
+    assert (messages.drop_expired(store), rows_left(store).get("messages")) == (False, None)

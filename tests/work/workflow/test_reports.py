@@ -19,7 +19,7 @@ from seawall.work.workflow.errors import RunChanged, RunNotFound
 from seawall.work.workflow.journal import job_of
 from seawall.work.workflow.plan import describe_outline
 from seawall.work.workflow.run import Run
-from seawall.work.workflow.state import RunState
+from seawall.work.workflow.state import JournalDraft, RunState
 from seawall.work.workflow.tags import check_tags
 from tests.support.calls import eventually
 
@@ -414,3 +414,20 @@ def test_a_cancellation_does_not_give_a_running_step_more_time():
     state = RunState.of([start, attempt, entry("run cancelled")])
 
     assert [each.due for each in state.running.values()] == [2 * SECOND]
+
+
+def test_a_cancellation_leaves_a_long_step_only_the_grace_period():
+    start = entry("run started", input=None, nonce="n", grace=60 * SECOND)
+    attempt = entry("step started", attempt=1, due=3600 * SECOND)
+
+    state = RunState.of([start, attempt, entry("run cancelled", by="ann")])
+
+    assert (state.due, state.cause) == (61 * SECOND, "cancelled by ann")
+
+
+def test_the_times_in_a_history_never_go_back():
+    draft = JournalDraft(RunState.of([entry("run started", grace=0)]), SECOND - 1, None)
+
+    draft.write("run", "cancelled")
+
+    assert [each.at for each in draft.entries] == [SECOND]
