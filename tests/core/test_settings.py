@@ -32,6 +32,7 @@ def test_a_constructors_typed_keywords_are_its_settings(policy):
     (keywords,) = typing.get_args(inspect.get_annotations(policy.__init__)["settings"])
 
     assert set(keywords.__annotations__) == set(declared(policy.settings_type))
+    assert keywords.__required_keys__ == ({"key"} if policy is seawall.LastGood else set())
 
 
 @pytest.mark.parametrize(("policy", "name"), NUMERIC)

@@ -118,3 +118,27 @@ def test_the_policies_around_it_take_its_faults_for_real(mode, clock):
 
     assert breaker.state == "OPEN"
     assert str(pickle.loads(pickle.dumps(raised.value))) == "injected by chaos 'c'"
+
+
+@pytest.mark.parametrize(
+    ("rate", "draw", "is_hit"),
+    [(0, 0.0, False), (25, 0.2499, True), (25, 0.25, False), (100, 0.999999, True)],
+)
+def test_the_edges_of_a_rate(mode, clock, rate, draw, is_hit):
+    clock.random = lambda: draw
+    chaos = seawall.Chaos("c", clock=clock, enabled=True, error_rate=rate, latency_rate=rate)
+    guard = seawall.Pipeline(chaos, fallback=lambda error: "fault")
+
+    assert mode.call(guard, Script("answer")) == ("fault" if is_hit else "answer")
+    assert clock.sleeps == [1.0] * is_hit
+
+
+def test_events_carry_the_delay_in_seconds_and_the_error_that_is_raised(clock):
+    rates = {"error_rate": 100, "latency_rate": 100}
+    chaos = seawall.Chaos("c", clock=clock, enabled=True, latency="250ms", **rates)
+    heard = record(chaos)
+
+    with pytest.raises(seawall.InjectedFault) as raised:
+        chaos.call(int)
+
+    assert (heard[0].duration, heard[1].error, clock.sleeps) == (0.25, raised.value, [0.25])

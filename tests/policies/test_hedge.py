@@ -27,7 +27,7 @@ from seawall.core.threads.cache import THREAD_CACHE
 from seawall.policies.hedge.delay import LatencyTracker
 from seawall.policies.repeatable import Repeatable
 from seawall.simulation import Incident, Scenario, simulate
-from tests.support.calls import Script, eventually, record, settle, types_of
+from tests.support.calls import Script, eventually, holds_after_fork, record, settle, types_of
 from tests.support.clocks import StillClock
 from tests.support.modes import Sync
 
@@ -559,3 +559,168 @@ def test_a_hedge_that_gets_no_thread_does_not_cost_the_first_attempt_its_result(
     monkeypatch.setattr(THREAD_CACHE, "start", start_the_last)
 
     assert hedge.call(refused.wait, 60) is True
+
+
+class Attempts(list):
+    """One future for each attempt of `fetch`. The test decides how each ends."""
+
+    async def fetch(self):
+        self.append(asyncio.get_running_loop().create_future())
+        return await self[-1]
+
+
+async def start_and_hedge(hedge, fn):
+    """Start a call in a task, and let the first delay pass."""
+    call = asyncio.create_task(hedge.call_async(fn))
+    await settle()
+    hedge.clock.advance(1)
+    await settle()
+    return call
+
+
+def test_closing_the_callers_coroutine_cancels_its_attempt(hedge):
+    async def main():
+        attempts = Attempts()
+        call = hedge(attempts.fetch)()
+        call.send(None)
+        await settle()
+        call.close()
+        await settle()
+        assert [each.cancelled() for each in attempts] == [True]
+
+    asyncio.run(main())
+
+
+def test_a_cancelled_caller_waits_for_the_clean_up_of_its_attempts(hedge):
+    async def main():
+        go_on, cleaned = asyncio.Event(), []
+
+        async def fetch():
+            try:
+                await asyncio.Event().wait()
+            finally:
+                cleaned.append(await go_on.wait())
+
+        call = await start_and_hedge(hedge, fetch)
+        call.cancel()
+        await settle()
+        assert not call.done()
+        go_on.set()
+        await settle()
+        assert (call.cancelled(), cleaned) == (True, [True, True])
+
+    asyncio.run(main())
+
+
+def test_a_losers_slow_clean_up_is_neither_awaited_nor_interrupted(hedge):
+    async def main():
+        attempts, go_on, cleaned = Attempts(), asyncio.Event(), []
+
+        async def fetch():
+            try:
+                return await attempts.fetch()
+            except asyncio.CancelledError:
+                cleaned.append(await go_on.wait())
+                raise
+
+        call = await start_and_hedge(hedge, fetch)
+        attempts[1].set_result("second")
+        assert (await call, hedge.metrics.abandoned_calls) == ("second", 1)
+        go_on.set()
+        await settle()
+        assert (cleaned, hedge.metrics.abandoned_calls) == ([True], 0)
+
+    asyncio.run(main())
+
+
+@pytest.mark.parametrize("end", [asyncio.Future.cancel, lambda it: it.set_exception(OSError())])
+def test_after_an_attempt_has_failed_the_other_may_win_but_no_more_start(clock, hedge, end):
+    hedge.update(max_hedges=2)
+
+    async def main():
+        attempts = Attempts()
+        call = await start_and_hedge(hedge, attempts.fetch)
+        end(attempts[0])
+        await settle()
+        clock.advance(1)
+        await settle()
+        attempts[1].set_result("second")
+        assert (await call, len(attempts)) == ("second", 2)
+
+    asyncio.run(main())
+
+
+@pytest.mark.parametrize("max_hedges", [0, 1])
+def test_max_hedges_is_exact(clock, hedge, max_hedges):
+    hedge.update(max_hedges=max_hedges)
+
+    async def main():
+        attempts = Attempts()
+        call = await start_and_hedge(hedge, attempts.fetch)
+        clock.advance(1)
+        await settle()
+        attempts[0].set_result("first")
+        assert (await call, len(attempts)) == ("first", 1 + max_hedges)
+
+    asyncio.run(main())
+
+
+def test_a_burst_of_ten_calls_is_hedged_and_the_next_are_counted_as_suppressed(hedge):
+    hedge.update(percent_of_calls=0)
+
+    async def main():
+        for _ in range(12):
+            attempts = Attempts()
+            call = await start_and_hedge(hedge, attempts.fetch)
+            attempts[-1].set_result("answer")
+            await call
+
+    asyncio.run(main())
+
+    metrics = hedge.metrics
+    assert (metrics.started_hedges, metrics.won_hedges, metrics.suppressed_hedges) == (10, 10, 2)
+
+
+def test_a_discard_result_that_raises_is_logged_and_costs_no_result(hedge, caplog):
+    hedge.update(result_predicate=lambda status: status == 503, discard_result=lambda _: 1 / 0)
+
+    async def main():
+        attempts = Attempts()
+        call = await start_and_hedge(hedge, attempts.fetch)
+        attempts[0].set_result(503)
+        attempts[1].set_result(200)
+        return await call
+
+    assert asyncio.run(main()) == 200
+    assert "discard_result of hedge 'h' failed" in caplog.text
+
+
+def test_a_forked_child_does_not_count_its_parents_abandoned_threads(clock, hedge):
+    call = Track(Sync(), clock, hedge)
+    call.pass_delay(attempts=2)
+    call.end(1, "second")
+    try:
+        assert (call.result(), hedge.metrics.abandoned_calls) == ("second", 1)
+        assert holds_after_fork(lambda: hedge.metrics.abandoned_calls == 0)
+    finally:
+        call.over.set()
+    eventually(lambda: hedge.metrics.abandoned_calls == 0)
+
+
+@pytest.mark.parametrize(
+    ("latencies", "delay"),
+    [
+        ([10] * 24, None),
+        ([0] * 25, 0),
+        ([None] * 25, None),
+        ([10] * 20 + [None] * 5, 15),
+        ([500] * 1000 + [10] * 1000, 10),
+    ],
+    ids=["too few", "instant", "all lost", "many lost", "old ones are forgotten"],
+)
+def test_the_learned_delay_at_its_edges(latencies, delay):
+    tracker = LatencyTracker()
+    for each in latencies:
+        tracker.add(each)
+
+    assert tracker.delay_at(95) == delay

@@ -13,7 +13,7 @@ import pytest
 import seawall
 from seawall import Bulkhead, BulkheadFull, CallNotPermitted, CircuitBreaker, Pipeline, events
 from seawall.policies.bulkhead import keys as bulkhead_keys
-from tests.support.calls import Script, eventually, record, settle
+from tests.support.calls import Script, eventually, holds_after_fork, record, settle
 
 
 def tenant_of(tenant, *_):
@@ -181,6 +181,76 @@ class TestBreaker:
             list(guarded.call(lambda tenant: stream(), "a"))
 
         assert breaker.for_key("a").metrics.failed_calls == 1
+
+    @pytest.mark.parametrize(("pause", "keys"), [(599, 2), (600, 1)])
+    def test_a_key_is_idle_ten_minutes_after_its_last_call(self, breaker, clock, pause, keys):
+        for wait in (300, pause):
+            breaker.for_key("old").call(int)
+            clock.advance(wait)
+
+        breaker.for_key("new").call(int)
+
+        assert breaker.metrics.keys == keys
+
+    @pytest.mark.parametrize("is_slow", [False, True])
+    def test_an_idle_key_with_a_bad_call_goes_only_from_a_full_table(self, breaker, clock, is_slow):
+        bad = breaker.for_key("bad")
+        if is_slow:
+            bad.call(clock.advance, 61)
+        else:
+            fail(bad)
+        clock.advance("1h")
+        breaker.for_key("second").call(int)
+        assert bad.metrics.buffered_calls == 1
+
+        breaker.update(max_keys=2)
+        fail(breaker.for_key("second"))
+        breaker.for_key("third").call(int)
+
+        assert (bad.metrics.buffered_calls, breaker.metrics.keys) == (0, 2)
+
+    def test_a_key_that_is_moved_by_hand_fits_in_a_full_table(self, breaker):
+        breaker.update(max_keys=1)
+        breaker.for_key("a").transition_to("FORCED_OPEN")
+        breaker.for_key("b").transition_to("FORCED_OPEN")
+
+        assert breaker.open_keys() == {"a": "FORCED_OPEN", "b": "FORCED_OPEN"}
+
+    def test_reading_a_key_does_not_add_it(self, breaker):
+        unknown = breaker.for_key("a")
+
+        assert (unknown.state, unknown.metrics.buffered_calls) == ("CLOSED", 0)
+        assert breaker.metrics.keys == 0
+
+    def test_a_reset_reports_the_open_keys_and_forgets_the_calls_of_all(self, breaker):
+        fail(breaker.for_key("open"), 4)
+        fail(breaker.for_key("failing"), 3)
+        heard = record(breaker, events.CircuitBreakerKeyStateTransition)
+
+        breaker.reset()
+
+        assert [(it.key, it.from_state, it.to_state) for it in heard] == [
+            ("open", "OPEN", "CLOSED")
+        ]
+        assert [breaker.for_key(key).metrics.failed_calls for key in ("open", "failing")] == [0, 0]
+
+    def test_the_key_function_gets_keyword_arguments(self, breaker, mode):
+        breaker.for_key("a").transition_to("FORCED_OPEN")
+        by_tenant = breaker.keyed_by(lambda tenant: tenant)
+
+        assert mode.call(by_tenant, dict, tenant="b") == {"tenant": "b"}
+        with pytest.raises(CallNotPermitted):
+            mode.call(by_tenant, dict, tenant="a")
+
+    def test_a_forked_child_does_not_wait_for_its_parents_probe(self, breaker, clock):
+        key = breaker.for_key("a")
+        fail(key, 4)
+        clock.advance(61)
+
+        with key.guard():
+            with pytest.raises(CallNotPermitted):
+                key.call(int)
+            assert holds_after_fork(lambda: key.call(int) == 0)
 
 
 class TestConsecutiveFailures:

@@ -514,3 +514,135 @@ def test_a_returned_stream_is_passed_on_and_not_kept():
     policy = seawall.LastGood("rates", key="arguments")
     assert list(policy.call(lambda: Stream())) == []
     assert (policy.metrics.entries, policy.metrics.unkept_results) == (0, 0)
+
+
+def test_on_a_protected_client_it_keeps_nothing_and_says_why(caplog):
+    policy = seawall.LastGood("rates", key=lambda args, kwargs: "all")
+    client = seawall.clients.protect(httpx.Client(trust_env=False), policy)
+
+    with FaultyServer(200) as server, client:
+        assert client.get(server.url).status_code == 200
+
+    assert (policy.metrics.entries, policy.metrics.unkept_results) == (0, 1)
+    assert "it is a response; guard the function that returns the parsed reply" in caplog.text
+
+
+def test_events_carry_the_error_or_none_for_a_bad_result(clock, last_good, guard):
+    last_good.update(result_predicate=lambda result: result == "bad")
+    price, heard = guard(error := ConnectionError(), "bad", "good", "bad"), record(last_good)
+    with pytest.raises(ConnectionError):
+        price()
+
+    assert [price(), price(), price()] == ["bad", "good", "good"]
+    assert [(each.type, each.error) for each in heard] == [
+        ("MISSED", error),
+        ("MISSED", None),
+        ("SERVED", None),
+    ]
+    assert (last_good.metrics.served_calls, last_good.metrics.missed_calls) == (1, 2)
+
+
+def test_a_result_is_as_old_as_the_start_of_its_call(clock, last_good):
+    steps = iter([lambda: clock.advance(20) or "slow", Script(ConnectionError())])
+    price, heard = last_good(lambda: next(steps)()), record(last_good)
+
+    assert [price(), price()] == ["slow", "slow"]
+    assert [each.age for each in heard] == [20]
+
+
+@pytest.mark.parametrize(
+    ("status", "predicate", "entries"), [(399, None, 1), (400, None, 0), (404, lambda _: False, 1)]
+)
+def test_a_declined_request_is_kept_only_if_a_predicate_accepts_it(
+    last_good, guard, status, predicate, entries
+):
+    last_good.update(result_predicate=predicate)
+    fetch = guard(httpx.Response(200), httpx.Response(status))
+
+    assert [fetch().status_code for _ in range(2)] == [200, status]
+    assert last_good.metrics.entries == entries
+
+
+def test_a_permanent_error_is_raised_even_if_it_is_listed(last_good, guard):
+    last_good.update(serve_on_exceptions=Exception)
+    price = guard(1, KeyError(), seawall.PermanentError())
+
+    assert [price(), price()] == [1, 1]
+    with pytest.raises(seawall.PermanentError):
+        price()
+
+
+@pytest.mark.parametrize(
+    ("change", "served"),
+    [({"max_age": 61}, "abc"), ({"max_entries": 2}, "bc"), ({"copy_results": False}, "")],
+)
+def test_which_results_outlast_a_change_of_settings(last_good, change, served):
+    script = Script("a", "b", "c", ConnectionError())
+    price = seawall.Pipeline(last_good, fallback=lambda *_: "")(lambda name: script())
+    assert "".join(map(price, "abc")) == "abc"
+
+    last_good.update(**change)
+
+    assert "".join(map(price, "abc")) == served
+
+
+def test_only_the_latest_dropped_keys_are_remembered(last_good, guard):
+    last_good.update(max_entries=2)
+    document = guard(Http404())
+    for name in "abcde":
+        with pytest.raises(Http404):
+            document(name)
+
+    assert len(last_good._dropped_at) == 2
+
+
+@pytest.mark.parametrize("base", [list, dict, tuple])
+def test_the_attributes_of_a_container_are_part_of_the_key(guard, base):
+    cls, statement = type("Owned", (base,), {}), guard("ada's", ConnectionError())
+    ada, bob = cls(), cls()
+    ada.owner, bob.owner = "ada", "bob"
+
+    assert [statement(ada), statement(ada)] == ["ada's", "ada's"]
+    with pytest.raises(ConnectionError):
+        statement(bob)
+
+
+def test_an_objects_own_equality_is_trusted_only_from_a_key_function(last_good, guard):
+    class Token(str):
+        pass
+
+    token, statement = Token("abc"), guard("ada's", ConnectionError())
+    token.owner = "ada"
+    with pytest.raises(TypeError, match=r"cannot make a key from a .*Token"):
+        statement(token)
+
+    last_good.update(key=lambda args, kwargs: args)
+
+    assert [statement(token), statement(token)] == ["ada's", "ada's"]
+
+
+def test_the_keywords_of_a_partial_are_part_of_the_key(last_good):
+    script = Script(1, ConnectionError())
+
+    def rate(currency):
+        return script()
+
+    assert last_good.call(partial(rate, currency="USD")) == 1
+    assert last_good.call(partial(rate, currency="EUR"), currency="USD") == 1
+    with pytest.raises(ConnectionError):
+        last_good.call(partial(rate, currency="EUR"))
+
+
+def test_a_class_and_a_built_in_function_have_no_self(last_good):
+    assert (last_good.call(int, "1"), last_good.call(abs, -2)) == (1, 2)
+    assert last_good.metrics.entries == 2
+
+
+def test_a_callable_object_needs_no_hash(last_good):
+    class Fetch(Script):
+        __hash__ = None
+
+    last_good.update(key=lambda args, kwargs: None)
+    fetch = Fetch(1, ConnectionError())
+
+    assert [last_good.call(fetch), last_good.call(fetch)] == [1, 1]

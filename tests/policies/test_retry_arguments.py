@@ -2,11 +2,14 @@
 
 import asyncio
 import collections
+import dataclasses
 import io
+import itertools
 import os
+import sqlite3
 import sys
 import types
-from contextlib import suppress
+from contextlib import closing, suppress
 
 import pytest
 
@@ -111,3 +114,35 @@ def test_a_method_of_an_iterator_manages_its_own_position():
         with_file.fetch(io.BytesIO(b"data"))
 
     assert (alone.calls, with_file.calls) == (3, 1)
+
+
+@dataclasses.dataclass
+class Form:
+    body: object = dataclasses.field(init=False)
+
+
+def test_a_file_is_found_in_a_dataclass():
+    form = Form()
+    form.body = io.BytesIO(b"data")
+
+    assert attempts(id, form) == 3
+    assert attempts(lambda form: form.body.read(), form) == 1
+
+
+def test_an_argument_that_cannot_be_read_hides_no_other():
+    assert attempts(lambda *_: None, Form(), io.BytesIO(b"data")) == 3
+    assert attempts(lambda _, file: file.read(), Form(), io.BytesIO(b"data")) == 1
+
+
+def test_a_counter_and_a_cursor_are_not_used_up():
+    assert attempts(next, itertools.count()) == attempts(next, itertools.cycle("ab")) == 3
+    with closing(sqlite3.connect(":memory:")) as db:
+        assert attempts(lambda cursor: next(cursor.execute("SELECT 1")), db.cursor()) == 3
+
+
+def test_a_file_that_was_partly_read_before_the_call_is_compared_with_that_position():
+    file = io.BytesIO(b"data")
+    file.read(2)
+
+    assert attempts(id, file) == 3
+    assert attempts(lambda file: file.seek(0), file) == 1

@@ -12,6 +12,7 @@ import sqlalchemy
 from sqlalchemy import orm
 
 import seawall
+from seawall.policies.timelimiter.affinity import MAX_ITEMS
 
 
 def is_inline(fn, *args, **kwargs):
@@ -112,3 +113,39 @@ def test_an_engine_is_bound_if_each_thread_has_a_database_of_its_own(tmp_path):
 
     assert is_inline(ident, orm.sessionmaker(in_memory))
     assert not is_inline(ident, orm.sessionmaker(on_disk))
+
+
+def test_a_function_that_opens_a_session_of_its_own_keeps_its_time_limit():
+    assert not is_inline(lambda: ident(orm.Session))
+    assert not is_inline(ident, sqlalchemy.Connection)
+
+
+def test_a_cycle_hides_no_connection():
+    cycle = []
+    cycle.append(cycle)
+
+    assert not is_inline(ident, cycle)
+    with closing(sqlite3.connect(":memory:")) as db:
+        assert is_inline(ident, cycle, [[[db]]])
+
+
+def test_only_the_first_items_of_a_long_list_are_searched():
+    with closing(sqlite3.connect(":memory:")) as db:
+        assert is_inline(ident, [*range(MAX_ITEMS - 1), db])
+        assert not is_inline(ident, [*range(MAX_ITEMS), db])
+
+
+def test_the_search_does_not_load_a_lazy_object():
+    loads = []
+
+    class Lazy:
+        def __getattr__(self, name):
+            loads.append(name)
+            raise AttributeError(name)
+
+        @property
+        def db(self):
+            loads.append("db")
+
+    assert not is_inline(lambda lazy, use: lazy.db if use else ident(), Lazy(), False)
+    assert loads == []

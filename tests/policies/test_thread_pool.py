@@ -8,7 +8,8 @@ from concurrent.futures import ThreadPoolExecutor, wait
 import pytest
 
 import seawall
-from tests.support.calls import Script, eventually, record, types_of
+from seawall.policies.thread_pool import policy as thread_pool
+from tests.support.calls import Script, eventually, holds_after_fork, record, types_of
 
 
 @pytest.fixture
@@ -232,3 +233,68 @@ submit_and_leave()
 
 def test_a_process_runs_accepted_calls_before_it_exits():
     assert subprocess.check_output([sys.executable, "-c", AT_EXIT], timeout=60) == b"x" * 20
+
+
+def test_a_forked_child_has_none_of_its_parents_threads_or_queued_calls(gate):
+    pool = make()
+    pool.submit(gate.wait)
+    pool.submit(int)
+
+    def sizes():
+        return pool.metrics.thread_pool_size, pool.metrics.queue_depth
+
+    assert sizes() == (1, 1)
+    assert holds_after_fork(lambda: sizes() == (0, 0))
+
+
+def test_a_thread_that_cannot_start_costs_the_pool_no_room(monkeypatch):
+    with make(queue=0) as pool:
+        with monkeypatch.context() as patch:
+            patch.setattr(thread_pool, "start_thread", Script(RuntimeError("no more threads")))
+            with pytest.raises(RuntimeError, match="no more threads"):
+                pool.call(int)
+
+        assert pool.call(int) == 0
+
+
+def test_an_unused_pool_ends_its_core_threads_and_starts_them_again(monkeypatch):
+    monkeypatch.setattr(thread_pool, "_CORE_KEEP_ALIVE", 0)
+    with make(keep_alive_duration=0) as pool:
+        thread = pool.call(threading.current_thread)
+        thread.join(10)
+
+        assert (thread.is_alive(), pool.metrics.thread_pool_size) == (False, 0)
+        assert pool.call(int) == 0
+
+
+def test_queued_calls_run_in_their_order_of_arrival(gate):
+    order = []
+    with make(queue=3) as pool:
+        pool.submit(gate.wait)
+        for number in range(3):
+            pool.submit(order.append, number)
+        gate.set()
+
+    assert order == [0, 1, 2]
+
+
+def test_a_smaller_queue_keeps_its_calls_and_takes_no_more(gate):
+    pool = make(queue=2)
+    pool.submit(gate.wait)
+    queued = [pool.submit(int) for _ in range(2)]
+
+    pool.update(queue_capacity=1)
+
+    assert (pool.metrics.queue_depth, pool.metrics.remaining_queue_capacity) == (2, 0)
+    with pytest.raises(seawall.BulkheadFull):
+        pool.submit(int)
+    gate.set()
+    assert [each.result(10) for each in queued] == [0, 0]
+
+
+def test_a_bad_timeout_does_not_close_the_pool():
+    with make() as pool:
+        with pytest.raises(seawall.ConfigError, match="timeout"):
+            pool.close(timeout=-1)
+
+        assert pool.call(int) == 0

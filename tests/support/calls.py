@@ -1,7 +1,9 @@
 """Test helpers that script a function's outcomes, collect events and wait for conditions."""
 
 import asyncio
+import os
 import time
+import warnings
 
 
 class Script:
@@ -43,3 +45,15 @@ async def settle():
     """Let every task that can run, run."""
     for _ in range(20):
         await asyncio.sleep(0)
+
+
+def holds_after_fork(condition):
+    """Whether `condition()` is true in a forked child."""
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+        child = os.fork()
+    if not child:
+        try:
+            os._exit(0 if condition() else 1)
+        finally:
+            os._exit(2)
+    return os.waitpid(child, 0)[1] == 0

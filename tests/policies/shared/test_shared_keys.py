@@ -7,6 +7,9 @@ import pytest
 
 import seawall
 from seawall import Bulkhead, BulkheadFull, CallNotPermitted, CircuitBreaker
+from seawall.core.clock import SYSTEM_CLOCK
+from seawall.core.durations import DAY
+from seawall.core.waits import block
 from tests.policies.test_keyed import fail
 from tests.support.calls import eventually
 from tests.support.fleet import LONG_STORE_TIMEOUT, fleet
@@ -49,6 +52,7 @@ def test_failures_that_no_process_sees_enough_of_open_the_key_everywhere(breaker
         mode.call(newcomer.for_key("a"), int)
     assert 3500 < caught.value.retry_after <= 3600
     assert mode.call(newcomer.for_key("b"), int) == 0
+    assert (newcomer.open_keys(), newcomer.metrics.open_keys) == ({"a": "OPEN"}, 1)
 
 
 @on("sqlite")
@@ -209,3 +213,66 @@ def test_keys_follow_on_store_error(site, mode_in_outage, admits):
 
         relay.heal()
         eventually(lambda: not bulkhead.backend.client.is_down and all(map(runs, guards)))
+
+
+@on("sqlite")
+def test_a_permit_that_is_released_just_after_a_renewal_is_reported_at_once(site):
+    holder, other = bulkheads(site, 2, max_concurrent_calls=1, lease="1h")
+    backend = holder._key_backends().get("a")
+    block(backend.acquire(0))
+
+    def renew_and_release(timeout):
+        del backend.sync
+        is_synced, _ = backend.sync(timeout)
+        # As when an abandoned call ends. No caller waits for the store.
+        backend.on_release(backend.pool, may_wait=False)
+        return is_synced, DAY
+
+    backend.sync = renew_and_release
+    backend._wake()
+
+    eventually(lambda: other.for_key("a").metrics.available_concurrent_calls == 1)
+
+
+@on("sqlite")
+def test_each_key_of_a_batch_has_the_whole_store_timeout(site, monkeypatch):
+    """Otherwise a process with many keys would take a healthy store for down."""
+    [bulkhead] = bulkheads(site, 1)
+    client, trips = bulkhead.backend.client, []
+    lease_permits = client.state.lease_permits
+
+    def timed(claim, timeout):
+        timed_from, grant = client._batch_sent_at, lease_permits(claim, timeout)
+        trips.append((timed_from, SYSTEM_CLOCK.now()))
+        return grant
+
+    monkeypatch.setattr(client.state, "lease_permits", timed)
+    with bulkhead.lock:  # So that both keys are in one batch.
+        for key in "ab":
+            bulkhead._key_backends().get(key)._wake()
+    eventually(lambda: len(trips) >= 2)
+
+    (_, first_ended), (second_timed_from, _) = trips[:2]
+    assert second_timed_from >= first_ended
+
+
+@on("sqlite")
+def test_a_key_counts_as_in_use_and_follows_a_new_limit(site):
+    [bulkhead] = bulkheads(site, 1, max_concurrent_calls=1)
+
+    with bulkhead.for_key("a").guard():
+        assert bulkhead.metrics.keys == 1
+        bulkhead.update(max_concurrent_calls=2)
+        assert bulkhead.for_key("a").call(int) == 0
+
+
+@on("sqlite")
+def test_a_refused_move_of_a_key_writes_nothing(site, breakers):
+    [breaker] = breakers(1)
+    breaker.for_key("a").call(int)
+
+    with breaker.lock, pytest.raises(seawall.ConfigError, match="cannot move from CLOSED"):
+        breaker.for_key("a").transition_to("HALF_OPEN")
+    sync(breaker)
+
+    assert not breaker.store.shared.read("keys:hooks", None, 10**10).records
