@@ -58,6 +58,10 @@ def findings(error: BaseException) -> list[ClassifiedError]:
 
     A leaf whose cause is a group adds one item for each leaf of that group.
     """
+    # A retry asks several questions about each error, and in an outage most errors are this simple.
+    rule = _rule_for(type(error))
+    if isinstance(rule, Classification) and not isinstance(error, BaseExceptionGroup):
+        return [ClassifiedError(rule, (error,))]
     found = []
     seen: set[int] = set()
     # An error to look at, the path to it, and what its wrappers mean if it is unknown.
