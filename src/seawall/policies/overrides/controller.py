@@ -406,7 +406,7 @@ class Overrides:
 
 
 def _log(breaker: BreakerBackend, what: str, cause: Override | None) -> None:
-    if cause is None:
+    if cause is None or not (cause.by or cause.reason):
         log.warning("%s %s", breaker.policy.title, what)
     else:
         log.warning("%s %s by %r: %r", breaker.policy.title, what, cause.by, cause.reason)
