@@ -2,6 +2,7 @@ import asyncio
 import os
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -9,7 +10,7 @@ import seawall
 from seawall import ConfigError, LeaderElection, LeadershipLost, NotElected, StoreUnavailable
 from seawall.stores import leases
 from seawall.stores.sqlite import SqliteStore
-from tests.support.calls import eventually, record, types_of
+from tests.support.calls import Script, eventually, record, settle, types_of
 from tests.support.stores import on
 
 SECOND = 10**9
@@ -401,3 +402,154 @@ def test_redis_is_refused_with_the_reason(store):
 def test_bad_settings_are_named(timed, settings, message):
     with pytest.raises(ConfigError, match=message):
         timed(**settings)
+
+
+def test_a_name_has_up_to_200_characters(timed):
+    store = timed().store
+
+    assert LeaderElection("n" * 200, store).name == "n" * 200
+    with pytest.raises(ConfigError, match="1 to 200 printable"):
+        LeaderElection("n" * 201, store)
+
+
+def test_an_election_shows_only_its_own_leader(timed, clock):
+    election = timed(holder="a")
+    clock.advance("100s")
+
+    with election.lead():
+        assert election.leader() == leases.Leader("billing", "a", 1, 100, 15)
+        assert LeaderElection("other", election.store).leader() is None
+
+
+def test_a_lease_passes_on_exactly_when_it_expires(timed, clock):
+    old, new = (leases.LeaseHandle(timed().store, "x", id, id, 10 * SECOND) for id in "ab")
+    old.acquire(20 * SECOND)
+
+    clock.advance("9999ms")
+    assert new.acquire(20 * SECOND) is None
+    clock.advance("1ms")
+
+    assert seawall.leaders(old.store) == []
+    assert not old.renew(1, 20 * SECOND)
+    assert new.acquire(20 * SECOND) == 2
+
+
+def test_a_standby_tries_again_as_soon_as_the_lease_expires(timed, clock):
+    election = timed()
+    leases.LeaseHandle(election.store, "billing", "dead", "id", SECOND // 10).acquire(20 * SECOND)
+
+    with election.campaign(lambda term: None) as campaign:
+        clock.wait_for_waiters()
+        clock.advance("100ms")
+
+        assert eventually(lambda: campaign.term).fence == 2
+
+
+def test_a_campaign_lets_the_others_try_first_after_its_term(timed):
+    terms = []
+    with timed().campaign(lambda term: terms.append(term) or term.resign()):
+        eventually(lambda: terms and timed().leader() is None)
+
+        with timed().lead(timeout=0) as term:
+            assert (term.fence, len(terms)) == (2, 1)
+
+
+def test_a_callback_can_stop_its_own_campaign(timed, caplog):
+    started, lost = threading.Event(), threading.Event()
+    campaign = timed().campaign(
+        lambda term: started.wait(30) and campaign.stop(), lambda term: lost.set()
+    )
+    with campaign:
+        started.set()
+        assert lost.wait(30)
+
+    assert "failed" not in caplog.text
+
+
+def test_a_wait_ends_at_its_timeout_and_does_not_blame_an_outage_that_is_over(
+    timed, clock, monkeypatch
+):
+    answers = Script(StoreUnavailable("it is down"), 15 * SECOND)
+    monkeypatch.setattr(leases.LeaseHandle, "held_by_other_for", answers)
+    leadership = timed().lead(timeout="100ms")
+
+    with ThreadPoolExecutor(1) as threads:
+        waiting = threads.submit(leadership.__enter__)
+        try:
+            clock.wait_for_waiters()
+            clock.advance("100ms")
+
+            assert isinstance(waiting.exception(30), NotElected)
+        finally:
+            leadership.cancel()
+
+
+def test_a_term_that_is_over_when_the_store_answers_is_given_back(timed, clock, monkeypatch):
+    acquire = leases.LeaseHandle.acquire
+
+    def slow(self, timeout):
+        fence = acquire(self, timeout)
+        clock.advance("12s")
+        return fence
+
+    monkeypatch.setattr(leases.LeaseHandle, "acquire", slow)
+
+    with pytest.raises(NotElected), timed().lead(timeout=0):
+        pass
+
+    eventually(lambda: timed().leader() is None)
+
+
+def test_a_renewal_that_fails_is_soon_tried_again(timed, clock, monkeypatch):
+    renew = Script(StoreUnavailable("it is down"), True)
+    monkeypatch.setattr(leases.LeaseHandle, "renew", renew)
+
+    with timed().lead() as term:
+        clock.wait_for_waiters()
+        clock.advance("3s")
+        clock.wait_for_waiters()
+        assert (renew.calls, term.remaining) == (1, 9)
+        clock.advance("300ms")
+
+        eventually(lambda: term.remaining == 12)
+
+
+def test_the_deadline_of_an_async_body_moves_with_each_renewal(timed, clock, monkeypatch):
+    hanging, answer = threading.Event(), threading.Event()
+
+    async def main():
+        async with timed().lead() as term:
+            for _ in range(5):
+                clock.advance("3s")
+                eventually(lambda: term.remaining == 12)
+                await settle()
+            monkeypatch.setattr(
+                leases.LeaseHandle, "renew", lambda *_: hanging.set() or answer.wait(60)
+            )
+            clock.advance("3s")
+            assert hanging.wait(10)
+            clock.advance("9s")
+            try:
+                await asyncio.sleep(10)
+            finally:
+                answer.set()
+
+    with pytest.raises(LeadershipLost, match="not renewed in time"):
+        asyncio.run(main())
+    assert hanging.is_set()
+
+
+@pytest.mark.parametrize("error", [KeyError, asyncio.CancelledError])
+def test_a_lost_term_hides_neither_an_error_nor_another_cancellation(timed, clock, error):
+    async def main():
+        async with timed().lead():
+            clock.advance("12s")
+            with pytest.raises(asyncio.CancelledError):
+                await asyncio.sleep(10)
+            if error is KeyError:
+                raise KeyError
+            asyncio.current_task().cancel()
+            await asyncio.sleep(10)
+
+    with pytest.raises(error):
+        asyncio.run(main())

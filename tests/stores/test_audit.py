@@ -261,3 +261,34 @@ def test_the_command(site, store):
     rest = run("audit", "--limit", "1", *first.output.split()[-2:]).output
     assert "ada" in rest and "\x1b" not in rest and "more" not in rest
     assert len(json.loads(run("audit", "--kind", "breaker", "--json").output)) == 2
+
+
+def test_an_action_on_one_object_counts_one(store):
+    set_override(store, "pay")
+
+    assert [each.count for each in audit_trail(store)] == [1]
+
+
+def test_an_object_of_a_bulk_action_has_its_own_entry(sql_store):
+    send = seawall.Queue("mail", sql_store).task(name="send")(lambda: 1)
+    first, second = send.enqueue(), send.enqueue()
+
+    apply_to_jobs(sql_store, "cancel", [(first.id, None), (second.id, None)])
+
+    def found(**filters):
+        return [(each.id, each.count) for each in audit_trail(sql_store, **filters)]
+
+    assert found() == found(name="mail") == [("", 2)]
+    assert found(id=first.id) == found(id=first.id, name="mail") == [(first.id, 1)]
+    assert found(id=first.id, name="other") == []
+
+
+def test_an_entry_is_kept_for_400_days():
+    with isolated_store() as isolated:
+        store = seawall.connect("unused.db")
+        queue = seawall.Queue("mail", store)
+        queue.pause()
+        isolated.clock.advance(400 * 86_400 - 3600)
+        queue.resume()
+
+        assert [each.action for each in audit_trail(store)] == ["resume", "pause"]

@@ -307,3 +307,85 @@ def test_a_coroutine_that_gives_up_has_its_operation_undone(store):
     assert {type(each) for each in outcomes[1:]} == {seawall.StoreUnavailable}
     until(lambda: sorted(returned) == list(range(8)))
     assert sorted(ran) == list(range(8))
+
+
+@on("sqlite")
+def test_a_connection_that_is_in_use_at_close_closes_when_its_call_ends(store):
+    log = Path(f"{store.path}-wal")  # SQLite deletes it when the last connection closes.
+    store.ensure(NOTES)
+
+    def add_and_close(execute):
+        execute(ADD, {"note": ""})
+        store.close()
+        assert log.exists()
+
+    store.transaction(add_and_close)
+
+    assert not log.exists()
+    assert store.read(COUNT) == [(1,)]
+
+
+@on("sqlite")
+def test_a_write_behind_one_of_the_same_process_times_out_and_a_read_does_not_wait(store):
+    store.ensure(NOTES)
+
+    def hold_the_writer(execute):
+        execute(ADD, {"note": "first"})
+        with pytest.raises(seawall.StoreUnavailable, match="did not answer within 10ms"):
+            store.execute(ADD, {"note": "second"}, timeout=10 * MILLISECOND)
+        assert store.read(COUNT) == [(0,)]
+
+    store.transaction(hold_the_writer)
+
+    assert store.read("SELECT note FROM {notes}") == [("first",)]
+
+
+@on("sqlite")
+def test_a_few_large_commits_do_not_make_the_log_long(site, monkeypatch):
+    monkeypatch.setattr("seawall.stores.sqlite._MAX_WAL_BYTES", 100_000)
+    monkeypatch.setattr("seawall.stores.sqlite._MEASURE_EVERY", 0)
+    store = site.connect()
+    store.ensure(NOTES)
+
+    for size in [500_000, *[40_000] * 10]:
+        store.execute(ADD, {"note": "x" * size})
+
+    assert Path(f"{store.path}-wal").stat().st_size < 250_000
+    assert store.read(COUNT) == [(11,)]
+
+
+@on("sqlite", "postgres")
+def test_a_fork_during_the_transaction_of_another_thread_loses_no_write(site):
+    program = """
+import threading, time
+store, has_begun = seawall.connect(), threading.Event()
+store.ensure(NOTES)
+def slow(execute):
+    execute(ADD, {"note": "thread"})
+    has_begun.set()
+    time.sleep(0.05)
+thread = threading.Thread(target=store.transaction, args=(slow,))
+thread.start()
+has_begun.wait()
+if not os.fork():
+    store.execute(ADD, {"note": "child"})
+    os._exit(0)
+os.wait()
+thread.join()
+store.execute(ADD, {"note": "parent"})
+"""
+
+    errors = python(program, env=site.env | {"PYTHONWARNINGS": "ignore"}).communicate()[1]
+
+    assert errors == ""
+    assert site.connect().read(COUNT) == [(3,)]
+
+
+def test_sqlite_must_be_3_35_or_newer(tmp_path, monkeypatch):
+    monkeypatch.setattr(sqlite3, "sqlite_version_info", (3, 34, 1))
+    with pytest.raises(seawall.ConfigError, match=r"needs SQLite 3\.35"):
+        seawall.connect(tmp_path / "store.db")
+
+    monkeypatch.setattr(sqlite3, "sqlite_version_info", (3, 35, 0))
+    with seawall.connect(tmp_path / "store.db") as store:
+        assert store.read("SELECT 1") == [(1,)]

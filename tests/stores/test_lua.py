@@ -60,12 +60,12 @@ def frozen(site, monkeypatch):
     return (frozen_redis if site.kind == "redis" else frozen_postgres)(site, monkeypatch)
 
 
-def compare_limiters(frozen, seed):
+def compare_limiters(frozen, seed, unit=MS):
     chance = random.Random(seed)
 
     def random_spec(kind):
         limit = chance.choice([1, 2, 3, 7, 50, 101, 250, 10_000])
-        return LimitSpec(f"m{seed}", kind, limit, chance.choice([7, 1000, 1001, 60_000]) * MS, 10)
+        return LimitSpec(f"m{seed}", kind, limit, chance.choice([7, 1000, 1001, 60_000]) * unit, 10)
 
     spec, stored, reservations = random_spec(AlgorithmCode(seed % 3 + 1)), None, []
     for step in range(60):
@@ -112,6 +112,36 @@ def compare_limiters(frozen, seed):
 def test_limiters_agree(frozen):
     for seed in range(75):
         compare_limiters(frozen, seed)
+
+
+@IN_SERVERS
+def test_limiters_agree_when_periods_are_so_short_that_times_often_coincide(frozen):
+    for seed in range(100, 115):
+        compare_limiters(frozen, seed, unit=1)
+
+
+@IN_SERVERS
+def test_a_sliding_log_rounds_a_wait_up_only_to_spare_an_earlier_reservation(frozen):
+    period, slot = 999_900, 10_000
+    # Each step is the time that passes, the permits to reserve, and the wait for them.
+    cases = {
+        "after permits that are used now": [(0, 100, 0), (period - 1, 100, 0), (0, 1, 1)],
+        "with a reservation": [(0, 200, 0), (0, 1, period), (0, 1, period)],
+        "just after a reservation": [
+            *((slot - 1, 100, 0), (1, 100, 0)),
+            *((0, 100, period - 1), (0, 100, 100 * slot)),
+        ],
+    }
+    for name, steps in cases.items():
+        spec, stored = LimitSpec(name, AlgorithmCode.SLIDING_LOG, 200, period, 10), None
+        frozen.advance(-frozen.now % slot)
+        for passed, permits, wait in steps:
+            frozen.advance(passed)
+            op = LimiterOp("", OpCode.RESERVE, permits, 2 * period)
+            stored, expected = apply_op(op, spec, stored, frozen.now, is_full=False)
+
+            assert (expected.permits, expected.wait) == (permits, wait), name
+            assert frozen.store.apply_limiter_ops(spec, [op], TIMEOUT) == [expected], name
 
 
 @IN_SERVERS

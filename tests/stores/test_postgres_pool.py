@@ -3,7 +3,7 @@
 import asyncio
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 
 import psycopg
@@ -12,7 +12,9 @@ import pytest
 import seawall
 from seawall.core.durations import MILLISECOND, SECOND
 from seawall.core.waits import wait
+from seawall.stores.postgres_connection import PostgresConnection
 from seawall.stores.schema import Schema
+from tests.support.calls import Script
 from tests.support.relay import Relay
 from tests.support.servers import Postgres, Standby, until
 from tests.support.stores import on
@@ -295,3 +297,64 @@ def test_a_url_with_several_hosts_finds_the_primary_and_follows_a_failover():
 
             store.execute(ADD)
             assert store.read(COUNT) == [(2,)]
+
+
+@pytest.fixture
+def single(site):
+    """A store with one connection, so that a connection which the pool loses stops it."""
+    with seawall.connect(site.url, namespace=site.namespace, pool_size=1) as store:
+        store.ensure(NOTES)
+        yield store
+
+
+@contextmanager
+def locked(site, store):
+    with psycopg.connect(site.url) as locker:
+        locker.execute(store.sql_text("LOCK TABLE {notes}"))
+        yield
+
+
+@on("postgres")
+def test_an_interrupt_during_the_test_of_a_connection_reaches_the_caller(single, monkeypatch):
+    def interrupt(*_):
+        monkeypatch.undo()
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("seawall.stores.postgres_pool._MAX_UNTESTED_IDLE", 0)
+    monkeypatch.setattr(PostgresConnection, "exchange", interrupt)
+
+    with pytest.raises(KeyboardInterrupt):
+        single.execute(ADD)
+
+    single.execute(ADD)
+    assert single.read(COUNT) == [(1,)]
+
+
+@on("postgres")
+def test_the_pool_recovers_from_a_time_when_no_thread_could_start(site, single, monkeypatch):
+    monkeypatch.setattr("seawall.stores.postgres_pool.start_thread", Script(RuntimeError()))
+    with locked(site, single), pytest.raises(seawall.StoreUnavailable, match="did not answer"):
+        single.read(COUNT, timeout=SHORT)
+    with pytest.raises((RuntimeError, seawall.StoreUnavailable)):
+        single.execute(ADD)
+    monkeypatch.undo()
+
+    single.execute(ADD)
+
+    assert single.read(COUNT) == [(1,)]
+
+
+@on("postgres")
+def test_a_late_reply_costs_the_connection_only_in_a_transaction(site, single, monkeypatch):
+    monkeypatch.setattr("seawall.stores.postgres_pool._CANCEL_AFTER", 60 * SECOND)
+    monkeypatch.setattr("seawall.stores.postgres_pool._MIN_TEST_TIMEOUT", 60 * SECOND)
+    session = single.read("SELECT pg_backend_pid()")
+
+    with locked(site, single), pytest.raises(seawall.StoreUnavailable, match="did not answer"):
+        single.read(COUNT, timeout=SHORT)
+    assert single.read("SELECT pg_backend_pid()") == session
+
+    with locked(site, single), pytest.raises(seawall.StoreUnavailable, match="did not answer"):
+        single.transaction(lambda execute: execute(ADD, {}), timeout=SHORT)
+    assert single.read(COUNT) == [(0,)]
+    assert single.read("SELECT pg_backend_pid()") != session

@@ -306,3 +306,11 @@ def test_keys_of_the_last_release_are_kept_and_marked(store, client):
     store.ping()
 
     assert int(client.get(key)) == VERSION
+
+
+@ON_REDIS
+def test_ping_leaves_no_keys_of_its_own(store, client):
+    store.ping()
+
+    until(lambda: not client.keys(f"seawall:{{{store.namespace}}}:ping*"), 10)
+    assert client.keys(f"seawall:{{{store.namespace}}}:*")

@@ -95,3 +95,29 @@ def test_tables_of_a_newer_release_are_refused(sql_site):
 
     with pytest.raises(IncompatibleStore, match="newer release"):
         texts(sql_site.connect().shared)
+
+
+def test_a_key_beyond_max_keys_is_told_to_wait_longer_than_it_would(store):
+    hour = 60 * MINUTE
+    spec = LimitSpec("m", AlgorithmCode.FIXED_WINDOW, 5, hour, 1)
+
+    def apply(*ops):
+        return [each[:2] for each in store.shared.apply_limiter_ops(spec, ops, TIMEOUT)]
+
+    # The limiter's own permits, under the empty key, are not one of its keys.
+    first = apply(*(LimiterOp(key, OpCode.RESERVE, 1) for key in ("", "a", "b", "a")))
+
+    assert first == [(1, 0), (1, 0), (0, hour), (1, 0)]
+    assert apply(LimiterOp("b", OpCode.TAKE, 1)) == [(0, hour)]
+    for max_wait in (hour, 2 * hour):
+        assert apply(LimiterOp("b", OpCode.RESERVE, 1, max_wait)) == [(0, max_wait + 1)]
+
+
+def test_each_operation_of_a_long_batch_is_applied_once_and_in_order(store):
+    spec = LimitSpec("m", AlgorithmCode.FIXED_WINDOW, 150, 60 * MINUTE, 1)
+
+    ops = [LimiterOp("", OpCode.RESERVE, 1)] * 201
+    results = store.shared.apply_limiter_ops(spec, ops, TIMEOUT)
+
+    assert [each.permits for each in results] == [1] * 150 + [0] * 51
+    assert [each.available for each in results[:150]] == list(reversed(range(150)))

@@ -121,3 +121,15 @@ def test_a_migration_that_fails_leaves_nothing(store):
     store.ensure(NOTES)
 
     assert store.read(ALL) == []
+
+
+def test_an_interrupt_rolls_a_transaction_back_and_frees_its_locks(notes):
+    def body(execute):
+        execute(ADD, {"n": 1, "note": "interrupted"})
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        notes.transaction(body)
+    notes.execute(ADD, {"n": 1, "note": "next"})
+
+    assert notes.read(ALL) == [(1, "next")]

@@ -136,3 +136,18 @@ def test_a_closed_store_accepts_a_new_file(task):
     task.enqueue()
 
     assert task.queue.stats().ready == 1
+
+
+def test_a_loss_within_one_tick_of_the_file_systems_clock_is_noticed(task, monkeypatch):
+    for name in ("_CLOCK_TICK", "_CHECK_EVERY"):
+        monkeypatch.setattr(f"seawall.stores.sqlite_files.{name}", 3600 * 10**9)
+    file = task.queue.store.path
+    tick = (file.parent.stat().st_mtime_ns - 10 * 10**9,) * 2
+    os.utime(file.parent, ns=tick)
+    task.enqueue()
+
+    LOSSES["log"](file)
+    os.utime(file.parent, ns=tick)
+
+    with pytest.raises(seawall.IncompatibleStore, match="deleted or replaced"):
+        task.enqueue()

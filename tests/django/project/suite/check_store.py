@@ -159,6 +159,50 @@ def test_actions_join_atomic(database):
     assert (run.status, job.state) == ("compensated", "cancelled")
 
 
+def test_a_schedules_actions_join_atomic(database):
+    reports = seawall.Queue("reports", seawall.django.store())
+    schedule = reports.task(name="send")(lambda: None).schedule(every="1h")
+    for action, paused in ((schedule.pause, True), (schedule.fire, True), (schedule.resume, False)):
+        for keep in (False, True):
+            with transaction.atomic():
+                Order.objects.create(name=action.__name__)  # It holds SQLite's write lock.
+                assert action() and not action()
+                transaction.set_rollback(not keep)
+        assert not action()
+        assert schedule.record().paused is paused
+    actions = [each.action for each in seawall.audit_trail(reports.store)]
+    assert actions == ["resume", "fire", "pause"]
+
+
+def test_repairs_of_a_run_join_atomic(database):
+    shipping, carriers = seawall.Workflow("shipping", seawall.django.store()), []
+    shipping.step(name="pay", pivot=True)(lambda ctx: None)
+
+    @shipping.step
+    def ship(ctx):
+        if not carriers:
+            raise seawall.PermanentError("no carrier")
+        return carriers[0]
+
+    done, retried, resolved = checkout.start("a"), shipping.start(), shipping.start()
+    runs, worker = (done, retried, resolved), seawall.Worker(checkout, shipping)
+    worker.run_until_idle(timeout=30)
+    carriers.append("by post")
+    for keep in (False, True):
+        assert [run.status for run in runs] == ["completed", "needs_attention", "needs_attention"]
+        assert seawall.audit_trail(shipping.store) == []
+        with transaction.atomic():
+            Order.objects.create(name="holds SQLite's write lock")
+            assert done.compensate() and retried.retry() and resolved.resolve(result="by hand")
+            assert not any(run.status.is_final for run in runs)
+            transaction.set_rollback(not keep)
+    worker.run_until_idle(timeout=30)
+    assert done.status == "compensated"
+    assert (retried.result(timeout=30), resolved.result(timeout=30)) == ("by post", "by hand")
+    actions = [each.action for each in seawall.audit_trail(shipping.store)]
+    assert actions == ["resolve", "retry", "compensate"]
+
+
 def test_a_check_leaves_no_connection_that_prevents_the_drop(db, monkeypatch):
     monkeypatch.setitem(connection.settings_dict, "CONN_MAX_AGE", 600)
     health = seawall.Health()
