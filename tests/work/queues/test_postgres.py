@@ -16,9 +16,10 @@ from seawall.core.waits import block
 from seawall.stores import postgres as engine
 from seawall.stores.caller_transaction import batch_in_transaction
 from seawall.stores.sql import Schema
+from seawall.work.queues.permits import QueuePermits
 from seawall.work.storage import operations
 from tests.support.relay import Relay
-from tests.support.servers import until
+from tests.support.servers import free_port, until
 from tests.support.stores import on
 
 
@@ -205,3 +206,20 @@ def test_a_claim_that_commits_after_its_worker_gave_up_spends_no_attempt(site, s
             until(lambda: not store.read(waiting))
             relay.heal()
             assert job.result(20) == "ran"
+
+
+@on("postgres")
+def test_a_worker_that_has_lost_its_connection_takes_no_permit_beyond_the_limit(site, store):
+    limiter = seawall.RateLimiter("tenants", limit_for_period=10, limit_refresh_period="1d")
+    with (
+        Relay(site.server.port) as relay,
+        seawall.connect(relay.url(site.url), namespace=site.namespace) as relayed,
+    ):
+        cut_off, healthy = QueuePermits(limiter, relayed), QueuePermits(limiter, store)
+        until(lambda: cut_off.use("another", 1)[0])
+        relay.retarget(free_port())
+        relay.disconnect()
+
+        taken = [each.use("tenant", 10)[0] for each in (cut_off, cut_off, healthy)]
+
+    assert taken == [0, 0, 10]

@@ -18,6 +18,7 @@ from seawall.policies import RateLimiter
 from seawall.policies.limiter.permit_store import NO_KEY, Reservation
 from seawall.policies.limiter.settings import RateLimiterSettings
 from seawall.stores.base import Store
+from seawall.work.storage.operations import WORKER_TIMEOUT
 
 #: A worker refunds the permits that it has not used after this, plus a few round trips.
 MAX_HOLD = 50 * MILLISECOND
@@ -79,7 +80,11 @@ class QueuePermits:
         block(self._counter.permit_store.refund(reservation._replace(permits=unused)))
 
     def _keywords(self) -> dict[str, Any]:
-        return {name: getattr(self._settings, name) for name in declared(RateLimiterSettings)}
+        keywords = {name: getattr(self._settings, name) for name in declared(RateLimiterSettings)}
+        # Jobs can wait for the store. A worker that had lost only its own connection, and used a
+        # local share, would add that share to the full limit that the other workers still take.
+        timeout = max(self._settings.store_timeout, WORKER_TIMEOUT / SECOND)
+        return keywords | {"on_store_error": "reject", "store_timeout": timeout}
 
 
 @dataclass(slots=True)
