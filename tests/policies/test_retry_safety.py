@@ -413,3 +413,28 @@ def test_a_failed_call_frees_its_locals_without_the_cycle_collector(make):
         eventually(lambda: not alive, timeout=3)
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize("kind", ["limiter", "keyed limiter", "bulkhead", "breaker"])
+def test_a_rejected_call_frees_its_arguments_without_the_cycle_collector(clock, kind):
+    limiter = seawall.RateLimiter(
+        "a", limit_for_period=1, limit_refresh_period="1h", timeout_duration=0, clock=clock
+    )
+    limiter.acquire(), limiter.for_key("k").acquire()
+    (breaker := CircuitBreaker("a")).transition_to("forced_open")
+    gate = {
+        "limiter": limiter,
+        "keyed limiter": limiter.for_key("k"),
+        "bulkhead": Bulkhead("a", max_concurrent_calls=0),
+        "breaker": breaker,
+    }[kind]
+    alive = weakref.ref(argument := threading.Event())
+
+    gc.disable()
+    try:
+        with suppress(seawall.Rejected):
+            gate.call(pytest.fail, argument)
+        del argument
+        assert alive() is None
+    finally:
+        gc.enable()

@@ -55,7 +55,10 @@ class BaseLimiter(Policy[RateLimiterSettings]):
                 self.emit(RateLimiterSuccessfulAcquire, reservation.permits)
             return reservation
         error = self._reject(reservation)
-        raise reservation.outage_error or error
+        try:
+            raise reservation.outage_error or error
+        finally:
+            del error, reservation  # The traceback holds this frame, which must not hold the error.
 
     def _take_at_once(self, key: Hashable, permits: int) -> Reservation | None:
         """Take permits that are free now, if that is quick and passes nobody who waits."""
