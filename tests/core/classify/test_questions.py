@@ -99,6 +99,16 @@ def test_an_explicit_answer_overrules_the_status(registered, rule, facts):
     assert predicates.may_have_taken_effect(error) is ("no_effect" not in facts)
 
 
+def test_a_rule_applies_to_a_subclass_that_has_been_classified_before():
+    error = type("Child", (Own,), {})()
+    before = predicates.is_transient(error)
+    remove = seawall.register_error(Own, transient=True)
+    during = predicates.is_transient(error)
+    remove()
+
+    assert (before, during, predicates.is_transient(error)) == (False, True, False)
+
+
 def test_removing_a_rule_that_was_replaced_keeps_the_newer_one():
     remove_older = seawall.register_error(Own, definite=True)
     remove = seawall.register_error(Own, transient=True)

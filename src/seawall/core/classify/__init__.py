@@ -17,6 +17,7 @@ from seawall.core.classify.database_rules import is_in_failed_transaction
 from seawall.core.classify.predicates import (
     add_doubt,
     forbids_retry,
+    has_history,
     is_connect_error,
     is_control_flow,
     is_definite,
@@ -37,7 +38,7 @@ from seawall.core.classify.predicates import (
     was_declined,
     was_never_sent,
 )
-from seawall.core.classify.resolve import leaves
+from seawall.core.classify.resolve import leaves, meaning_of
 from seawall.core.classify.responses import (
     is_definite_status,
     is_overload_status,
@@ -50,6 +51,7 @@ from seawall.core.classify.sdk_rules import http_status_of_grpc, mark_transient
 __all__ = [
     "add_doubt",
     "forbids_retry",
+    "has_history",
     "http_status_of_grpc",
     "is_connect_error",
     "is_control_flow",
@@ -72,6 +74,7 @@ __all__ = [
     "mark_transient",
     "may_have_taken_effect",
     "may_still_be_running",
+    "meaning_of",
     "register_error",
     "requested_wait",
     "response_status",

@@ -5,12 +5,12 @@ The `*_rules.py` files map each library's error classes to the constants in this
 returns one. If an error only wraps another error, its rule returns a `Wrapper`.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 
 class Classification(NamedTuple):
-    """The facts about one error that is not a group. The defaults say that nothing is known."""
+    """The facts about one error. The defaults say that nothing is known."""
 
     #: The same call may succeed later.
     transient: bool = False
@@ -88,6 +88,29 @@ def for_status(status: object, *, remote: bool) -> Classification | None:
     # A 409 can mean that an earlier attempt with the same idempotency key is still running.
     definite = status >= 400 and status != 409
     return Classification(definite=definite, no_effect=definite and remote, status=int(status))
+
+
+def combined(leaves: Sequence[Classification]) -> Classification:
+    """The meaning of a group, from those of its `leaves`.
+
+    One leaf is enough for a fact that calls for caution. The other facts need every leaf.
+    """
+    statuses = {each.status for each in leaves}
+    return Classification(
+        transient=all(each.transient for each in leaves),
+        definite=all(each.definite for each in leaves),
+        no_effect=all(each.no_effect for each in leaves),
+        network=all(each.network for each in leaves),
+        connecting=all(each.connecting for each in leaves),
+        malformed=all(each.malformed for each in leaves),
+        rejection=all(each.rejection for each in leaves),
+        lost_reply=any(each.lost_reply for each in leaves),
+        timeout=any(each.timeout for each in leaves),
+        throttled=any(each.throttled for each in leaves),
+        permanent=any(each.permanent for each in leaves),
+        control_flow=any(each.control_flow for each in leaves),
+        status=statuses.pop() if len(statuses) == 1 else None,
+    )
 
 
 def wraps(find_inner: Callable[[Any], object], otherwise: Classification = NEITHER) -> Rule:

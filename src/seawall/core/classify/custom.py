@@ -5,6 +5,7 @@ The rules are kept in `REGISTERED`. `resolve.py` reads them whenever it classifi
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
@@ -45,7 +46,26 @@ class Registration:
         )
 
 
-REGISTERED: WeakKeyDictionary[type, Registration] = WeakKeyDictionary()
+class Registrations:
+    """The application's rules, by error class."""
+
+    def __init__(self) -> None:
+        self.by_class: WeakKeyDictionary[type, Registration] = WeakKeyDictionary()
+        #: Replaced after each change, so that a lookup which is cached under it is never stale.
+        self.version = object()
+
+    def add(self, error_class: type, registration: Registration) -> None:
+        self.by_class[error_class] = registration
+        self.version = object()
+
+    def remove(self, error_class: type, registration: Registration) -> None:
+        """Remove `registration`, unless a later one has replaced it."""
+        if self.by_class.get(error_class) is registration:
+            del self.by_class[error_class]
+            self.version = object()
+
+
+REGISTERED = Registrations()
 
 
 def register_error(
@@ -87,10 +107,5 @@ def register_error(
     if transient is True and (definite is True or control_flow):
         raise ConfigError("register_error: a transient error is not definite, nor control flow")
     registration = Registration(transient, definite, no_effect, control_flow, status, retry_after)
-    REGISTERED[error_class] = registration
-
-    def remove() -> None:
-        if REGISTERED.get(error_class) is registration:
-            del REGISTERED[error_class]
-
-    return remove
+    REGISTERED.add(error_class, registration)
+    return partial(REGISTERED.remove, error_class, registration)

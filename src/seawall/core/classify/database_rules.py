@@ -72,7 +72,8 @@ _FAILED_TRANSACTION = (
 
 def is_in_failed_transaction(error: BaseException) -> bool:
     """Whether a statement was refused because an earlier one had broken its transaction."""
-    return any(type(each).__name__ in _FAILED_TRANSACTION for each in (error, error.__cause__))
+    name, cause_name = type(error).__name__, type(error.__cause__).__name__
+    return name in _FAILED_TRANSACTION or cause_name in _FAILED_TRANSACTION
 
 
 def _postgres_error(error: Any) -> Classification:

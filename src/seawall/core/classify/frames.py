@@ -9,6 +9,7 @@ The rules in this package use it where the error's class does not say enough:
 The tables name library functions as (module, function).
 """
 
+import functools
 import sys
 from collections.abc import Callable, Iterator
 from types import FrameType
@@ -65,30 +66,38 @@ def package_of(module: object) -> str:
 
 def raised_in(error: BaseException, module: str, function: str) -> bool:
     """Whether the traceback of `error` passes through this function of this module."""
-    return any(place == (module, function) for place, _ in _frames(error))
+    return _raised_in_any(error, {(module, function)})
 
 
 def raised_while_connecting(error: BaseException) -> bool:
     """Whether `error` was raised before a connection was ready, so that nothing was sent."""
-    return any(place in _CONNECTING for place, _ in _frames(error))
+    return _raised_in_any(error, _CONNECTING)
 
 
 def raised_while_checking_a_request(error: BaseException) -> bool:
     """Whether an HTTP client raised `error` because the request was not valid."""
-    return any(place in _CHECKING_A_REQUEST for place, _ in _frames(error))
-
-
-def raised_by_database_driver(error: BaseException) -> bool:
-    """Whether `error` came through a database driver. asyncpg raises plain `OSError`s too."""
-    return any(package_of(module) in _DATABASE_PACKAGES for (module, _), _ in _frames(error))
+    return _raised_in_any(error, _CHECKING_A_REQUEST)
 
 
 def raised_after_another_request(error: BaseException) -> bool:
-    """Whether the client was following a redirect, or retrying by itself."""
-    return any(
-        place in _LATER_REQUEST and _LATER_REQUEST[place](frame.f_locals)
-        for place, frame in _frames(error)
-    )
+    """Whether a client was following a redirect or retrying by itself, or a database driver ran.
+
+    A database error can follow any amount of work, and asyncpg raises plain `OSError`s too.
+    """
+    entry = error.__traceback__
+    while entry is not None:
+        frame, entry = entry.tb_frame, entry.tb_next
+        test = _test_for_earlier_request(frame.f_globals.get("__name__", ""), frame.f_code.co_name)
+        if test is not None and test(frame.f_locals):
+            return True
+    return False
+
+
+@functools.lru_cache(maxsize=1024)
+def _test_for_earlier_request(module: str, function: str) -> Callable[[Any], object] | None:
+    if package_of(module) in _DATABASE_PACKAGES:
+        return lambda names: True
+    return _LATER_REQUEST.get((module, function))
 
 
 def caught_by_library(error: BaseException) -> bool:
@@ -118,6 +127,16 @@ def sent_any(history: Any) -> bool:
 def _tenacity_retried(names: Any) -> bool:
     """Whether tenacity made an earlier attempt. It keeps only the last attempt's error."""
     return bool(getattr(names.get("retry_state"), "attempt_number", 1) > 1)
+
+
+def _raised_in_any(error: BaseException, places: set[tuple[str, str]]) -> bool:
+    # Not through `_frames`, which takes twice as long. In an outage, every failure comes here.
+    entry = error.__traceback__
+    while entry is not None:
+        frame, entry = entry.tb_frame, entry.tb_next
+        if (frame.f_globals.get("__name__", ""), frame.f_code.co_name) in places:
+            return True
+    return False
 
 
 def _frames(error: BaseException) -> Iterator[tuple[tuple[str, str], FrameType]]:

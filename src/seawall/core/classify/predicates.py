@@ -3,19 +3,21 @@
 Each function reads the facts in a `Classification` (see `classification.py`). *Doubt* is a mark on
 an error which says that an earlier attempt of the same call may have taken effect.
 
-`findings(error)` returns a classification of each *leaf* of `error`. The leaves of an
-`ExceptionGroup` are the errors in it and in its subgroups. Any other error is its own leaf.
+`findings(error)` returns a classification of each *leaf* of `error`, and `meaning_of(error)` one
+for all of them. The leaves of an `ExceptionGroup` are the errors in it and in its subgroups. Any
+other error is its own leaf.
 """
 
 import time
 from collections.abc import Iterator
 
 from seawall.core.classify import frames
+from seawall.core.classify.classification import Classification
 from seawall.core.classify.resolve import (
     MAX_DEPTH,
-    ClassifiedError,
     findings,
     leaves,
+    meaning_of,
     registration_of,
 )
 from seawall.core.classify.retry_after import seconds_asked, wait_in_error
@@ -24,6 +26,7 @@ from seawall.core.errors import SeawallError
 
 _STANDARD_ERRORS = ("builtins", "http", "socket", "ssl")
 _DOUBT = "_seawall_doubt"
+_dict_of = BaseException.__dict__["__dict__"].__get__
 
 
 def is_transient(error: BaseException) -> bool:
@@ -33,53 +36,54 @@ def is_transient(error: BaseException) -> bool:
     a locked or restarting database, from any library that seawall knows. An `ExceptionGroup` is
     transient if every error in it is. `seawall.register_error` adds an application's own errors.
     """
-    return all(each.meaning.transient for each in findings(error))
+    return meaning_of(error).transient
 
 
 def is_definite(error: BaseException) -> bool:
     """Whether the dependency works and has refused the request, so a retry would not help."""
-    return all(each.meaning.definite for each in findings(error))
+    return meaning_of(error).definite
 
 
 def is_rejection(error: BaseException) -> bool:
     """Whether seawall's policies rejected the call."""
-    return all(each.meaning.rejection for each in findings(error))
+    return meaning_of(error).rejection
 
 
 def is_control_flow(error: BaseException) -> bool:
     """Whether `error`, or a leaf of it, is a framework's control flow, like Celery's `Retry`."""
-    return any(each.meaning.control_flow for each in findings(error))
+    return meaning_of(error).control_flow
 
 
 def forbids_retry(error: BaseException) -> bool:
     """Whether `error`, or a leaf of it, is a `PermanentError` or control flow."""
-    return any(each.meaning.permanent or each.meaning.control_flow for each in findings(error))
+    meaning = meaning_of(error)
+    return meaning.permanent or meaning.control_flow
 
 
 def is_permanent(error: BaseException) -> bool:
     """Whether the user has raised `PermanentError`, and the call certainly had no effect."""
-    permanent = any(each.meaning.permanent for each in findings(error))
-    return permanent and not may_have_taken_effect(error)
+    return meaning_of(error).permanent and not may_have_taken_effect(error)
 
 
 def is_timeout(error: BaseException) -> bool:
     """Whether `error`, or a leaf of it, is a timeout of any library."""
-    return any(each.meaning.timeout for each in findings(error))
+    return meaning_of(error).timeout
 
 
 def is_overload(error: BaseException) -> bool:
     """Whether `error` suggests that the dependency has too much to do."""
-    return any(each.meaning.timeout or each.meaning.throttled for each in findings(error))
+    meaning = meaning_of(error)
+    return meaning.timeout or meaning.throttled
 
 
 def is_network_error(error: BaseException) -> bool:
     """Whether a connection failed or timed out, so that no answer came."""
-    return all(each.meaning.network for each in findings(error))
+    return meaning_of(error).network
 
 
 def is_connect_error(error: BaseException) -> bool:
     """Whether no connection could be made."""
-    return all(each.meaning.connecting for each in findings(error))
+    return meaning_of(error).connecting
 
 
 def is_io_error(error: BaseException) -> bool:
@@ -105,14 +109,14 @@ def is_tls_error(error: BaseException) -> bool:
 
 def is_malformed_request(error: BaseException) -> bool:
     """Whether an HTTP client refused to send a request, as with a line break in a header."""
-    return all(each.meaning.malformed for each in findings(error))
+    return meaning_of(error).malformed
 
 
 def was_never_sent(error: BaseException) -> bool:
     """Whether the request that raised `error` failed before any of it was sent."""
     return all(
-        each.meaning.connecting and each.meaning.no_effect and not _follows_a_request(each)
-        for each in findings(error)
+        meaning.connecting and meaning.no_effect and not _follows_a_request(meaning, path)
+        for meaning, path in findings(error)
     )
 
 
@@ -137,8 +141,7 @@ def may_still_be_running(error: BaseException) -> bool:
 
 def status_of(error: BaseException) -> int | None:
     """The HTTP status that `error` reports. A group has one if all its leaves agree."""
-    statuses = {each.meaning.status for each in findings(error)}
-    return statuses.pop() if len(statuses) == 1 else None
+    return meaning_of(error).status
 
 
 def requested_wait(error: BaseException, now: float | None = None) -> float | None:
@@ -147,19 +150,25 @@ def requested_wait(error: BaseException, now: float | None = None) -> float | No
     For a group it is the longest wait. It is infinite if the server has said not to retry.
     """
     now = time.time() if now is None else now
-    waits = (_wait_on_path(each.path, now) for each in findings(error))
-    return max((wait for wait in waits if wait is not None), default=None)
+    longest = None
+    for _, path in findings(error):
+        if (wait := _wait_on_path(path, now)) is not None and (longest is None or wait > longest):
+            longest = wait
+    return longest
 
 
 def may_have_taken_effect(error: BaseException) -> bool:
     """Whether the call that raised `error` may have changed something. True if unknown."""
     found = findings(error)
-    if not all(each.meaning.no_effect and not _follows_a_request(each) for each in found):
-        return True
+    for meaning, path in found:
+        if not meaning.no_effect or _follows_a_request(meaning, path):
+            return True
+    if not has_history(error):
+        return False
     # Earlier errors in the chain matter too: after a 5xx or a lost reply, the call may have taken
     # effect. A user who raises `PermanentError` has seen the 5xx, so then only a lost reply counts.
-    counts_5xx = not all(each.meaning.permanent for each in found)
-    deciding = {id(each) for finding in found for each in finding.path}
+    counts_5xx = not all(meaning.permanent for meaning, _ in found)
+    deciding = {id(each) for _, path in found for each in path}
     for earlier in _history(error):
         if counts_5xx and _DOUBT in _attributes(earlier):
             return True
@@ -171,6 +180,13 @@ def may_have_taken_effect(error: BaseException) -> bool:
     return False
 
 
+def has_history(error: BaseException) -> bool:
+    """Whether another error led to `error` or is inside it, or `error` is marked with doubt."""
+    if error.__cause__ is not None or error.__context__ is not None:
+        return True
+    return isinstance(error, BaseExceptionGroup) or _DOUBT in _attributes(error)
+
+
 def add_doubt(error: BaseException) -> None:
     """Record on `error` that an earlier attempt of the same call may have taken effect."""
     for leaf in leaves(error):
@@ -179,21 +195,21 @@ def add_doubt(error: BaseException) -> None:
 
 def _attributes(error: BaseException) -> dict[str, object]:
     """Return the error's `__dict__`, even if it is frozen or overrides `__getattribute__`."""
-    attributes: dict[str, object] = BaseException.__dict__["__dict__"].__get__(error)
+    attributes: dict[str, object] = _dict_of(error)
     return attributes
 
 
-def _follows_a_request(finding: ClassifiedError) -> bool:
+def _follows_a_request(meaning: Classification, path: tuple[BaseException, ...]) -> bool:
     """Whether the call may have sent another request before the one that failed."""
+    if meaning.permanent:
+        return False
     try:
-        return not finding.meaning.permanent and any(
-            frames.raised_by_database_driver(each)
-            or frames.raised_after_another_request(each)
-            or was_retried_by_sdk(each)
-            for each in finding.path
-        )
+        for each in path:
+            if frames.raised_after_another_request(each) or was_retried_by_sdk(each):
+                return True
     except Exception:
         return True
+    return False
 
 
 def _is_internal_to_library(error: BaseException) -> bool:

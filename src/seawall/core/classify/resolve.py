@@ -10,8 +10,7 @@ See `classification.py` for *rule*.
 """
 
 import functools
-from collections.abc import Iterator
-from typing import NamedTuple
+from typing import TypeAlias
 
 from seawall.core.classify import database_rules, framework_rules, http_rules, sdk_rules
 from seawall.core.classify.classification import (
@@ -20,6 +19,7 @@ from seawall.core.classify.classification import (
     Classification,
     Rule,
     Wrapper,
+    combined,
     for_status,
 )
 from seawall.core.classify.custom import REGISTERED, Registration
@@ -33,35 +33,43 @@ MAX_DEPTH = 32
 _RULES = {**http_rules.RULES, **sdk_rules.RULES, **database_rules.RULES, **framework_rules.RULES}
 _NAMED_TIMEOUT = Classification(timeout=True, lost_reply=True)
 
-
-class ClassifiedError(NamedTuple):
-    """The `meaning` of one error, and the `path` of wrappers and causes that led to it."""
-
-    meaning: Classification
-    path: tuple[BaseException, ...]
+#: The meaning of one error, and the *path* of wrappers and causes that led to it.
+Finding: TypeAlias = tuple[Classification, tuple[BaseException, ...]]
 
 
-def leaves(error: BaseException) -> Iterator[BaseException]:
+def leaves(error: BaseException) -> list[BaseException]:
     """The errors inside a group and its subgroups, in order, or `error` if it is not a group."""
-    pending, seen = [error], set()
+    if not isinstance(error, BaseExceptionGroup):
+        return [error]
+    found, seen = [], set()
+    pending: list[BaseException] = [error]
     while pending:
         each = pending.pop()
         if not isinstance(each, BaseExceptionGroup):
-            yield each
+            found.append(each)
         elif id(each) not in seen:
             seen.add(id(each))
             pending.extend(reversed(each.exceptions))
+    return found
 
 
-def findings(error: BaseException) -> list[ClassifiedError]:
+def meaning_of(error: BaseException) -> Classification:
+    """Classify `error` as a whole. The leaves of a group are combined, as `combined` describes."""
+    rule = _rule_for(type(error), REGISTERED.version)
+    if type(rule) is Classification:
+        return rule
+    found = findings(error)
+    return found[0][0] if len(found) == 1 else combined([meaning for meaning, _ in found])
+
+
+def findings(error: BaseException) -> list[Finding]:
     """Classify each leaf of `error`. The list is never empty.
 
     A leaf whose cause is a group adds one item for each leaf of that group.
     """
-    # A retry asks several questions about each error, and in an outage most errors are this simple.
-    rule = _rule_for(type(error))
-    if isinstance(rule, Classification) and not isinstance(error, BaseExceptionGroup):
-        return [ClassifiedError(rule, (error,))]
+    rule = _rule_for(type(error), REGISTERED.version)
+    if type(rule) is Classification:
+        return [(rule, (error,))]
     found = []
     seen: set[int] = set()
     # An error to look at, the path to it, and what its wrappers mean if it is unknown.
@@ -79,26 +87,26 @@ def findings(error: BaseException) -> list[ClassifiedError]:
         if answer is None:
             answer = _unknown(error)
         if isinstance(answer, Classification):
-            found.append(ClassifiedError(answer, path))
+            found.append((answer, path))
             continue
         if answer.otherwise is not NEITHER:
             otherwise = answer.otherwise
         if isinstance(answer.inner, BaseException) and len(path) < MAX_DEPTH:
             pending.append((answer.inner, path, otherwise))
         else:
-            found.append(ClassifiedError(otherwise, path))
+            found.append((otherwise, path))
     return found
 
 
 def registration_of(error: BaseException) -> Registration | None:
     """The application's rule for `error`, unless seawall knows a more specific class."""
-    rule = _rule_for(type(error))
+    rule = _rule_for(type(error), REGISTERED.version)
     return rule if isinstance(rule, Registration) else None
 
 
 def _apply_rule(error: BaseException) -> Classification | Wrapper | None:
     """Return what the rule for this error's class says, or `None` if no rule knows it."""
-    rule = _rule_for(type(error))
+    rule = _rule_for(type(error), REGISTERED.version)
     if rule is None or isinstance(rule, Classification):
         return rule
     try:
@@ -136,23 +144,18 @@ def _carried_status(error: BaseException) -> int | None:
     return None
 
 
-def _rule_for(error_class: type) -> Rule | None:
-    rule, more_specific = _built_in_rule(error_class)
-    if REGISTERED:
-        for each in more_specific:
-            if (registration := REGISTERED.get(each)) is not None:
-                return registration
-    return rule
-
-
 @functools.lru_cache(maxsize=512)
-def _built_in_rule(error_class: type) -> tuple[Rule | None, tuple[type, ...]]:
-    """Return seawall's rule for a class, and the classes for which a user's rule overrides it."""
+def _rule_for(error_class: type, _version: object) -> Rule | None:
+    """Return the rule of the nearest class that has one. The application's comes before seawall's.
+
+    `_version` is `REGISTERED.version`. It is only a part of the cache's key.
+    """
+    if issubclass(error_class, BaseExceptionGroup):
+        return None  # Its leaves decide.
     if issubclass(error_class, PermanentError):
-        return framework_rules.permanent_error, ()
-    ancestors = error_class.__mro__
-    for index, each in enumerate(ancestors):
-        rule = _RULES.get(f"{package_of(each.__module__)}.{each.__name__}")
-        if rule is not None:
-            return rule, ancestors[: index + 1]
-    return None, ancestors
+        return framework_rules.permanent_error
+    for each in error_class.__mro__:
+        name = f"{package_of(each.__module__)}.{each.__name__}"
+        if (rule := REGISTERED.by_class.get(each) or _RULES.get(name)) is not None:
+            return rule
+    return None

@@ -12,6 +12,7 @@ from typing import Any
 from seawall.core.durations import SECOND, to_nanos
 
 _MAX_DATE_LENGTH = 64
+_MAX_SECONDS = 1e18
 _NUMBER = r"[0-9]+(\.[0-9]+)?"
 _MILLISECOND_HEADERS = ("retry-after-ms", "x-amz-retry-after")
 
@@ -55,6 +56,10 @@ def seconds_asked(value: object, now: float) -> float | None:
     `now` is in seconds since the epoch. The value comes from another machine, so what cannot be
     read gives `None` rather than an error, and what is too large for a float gives infinity.
     """
+    if value is None:
+        return None
+    if type(value) is float and 0 <= value < _MAX_SECONDS:
+        return value
     if isinstance(value, bytes):
         value = value.decode("latin-1")
     if isinstance(value, str):
@@ -66,7 +71,7 @@ def seconds_asked(value: object, now: float) -> float | None:
         value = value.total_seconds()
     # The comparison is also false for NaN.
     if isinstance(value, int | float) and not isinstance(value, bool) and value >= 0:
-        return float(value) if value < 1e18 else math.inf
+        return float(value) if value < _MAX_SECONDS else math.inf
     return None
 
 

@@ -52,9 +52,8 @@ class AttemptHistory:
         if self._doubt is None and not self._has_returned:
             return
         # With `PermanentError`, the user says that no attempt of the call took effect.
-        if classify.is_permanent(error):
+        if classify.may_have_taken_effect(error) or classify.is_permanent(error):
             return
-        if not classify.may_have_taken_effect(error):
-            if self._doubt is not None:
-                outcomes.add_history(error, self._doubt)
-            classify.add_doubt(error)
+        if self._doubt is not None:
+            outcomes.add_history(error, self._doubt)
+        classify.add_doubt(error)

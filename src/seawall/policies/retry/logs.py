@@ -28,11 +28,12 @@ def log_giving_up(
     retry: Emitter, fn: Fn | None, attempt: int, error: BaseException | None, reason: str
 ) -> None:
     """Log at WARNING that `attempt` failed, and why it is the last."""
-    log.warning(
-        "%s gave up on %s at attempt %d: %s",
-        *(retry.title, _cause(error), attempt, reason),
-        extra=_fields(fn, attempt, error, None),
-    )
+    if log.isEnabledFor(logging.WARNING):
+        log.warning(
+            "%s gave up on %s at attempt %d: %s",
+            *(retry.title, _cause(error), attempt, reason),
+            extra=_fields(fn, attempt, error, None),
+        )
 
 
 def _cause(error: BaseException | None) -> str:

@@ -6,15 +6,16 @@ wait between attempts, another attempt would do it twice. `RetryState` uses thes
 the late outcome, and to use it in place of the timeout.
 """
 
-import traceback
 from typing import Any, NamedTuple
 
 from seawall.core import abandoned, classify
-from seawall.core.errors import TimeLimitExceeded
+from seawall.core.error_notes import no_repeat_reason
+from seawall.core.errors import Rejected, TimeLimitExceeded
 from seawall.core.orm.errors import OutsideTransaction
 from seawall.core.threads.offload import outcome_of
 
 _POLICY_MODULES = ("seawall.core.", "seawall.policies.")
+_MAY_HOLD_TIMEOUTS = (TimeLimitExceeded, BaseExceptionGroup)
 _EARLIER_ATTEMPTS = "seawall_earlier_attempts"
 
 
@@ -31,14 +32,35 @@ class AttemptOutcome(NamedTuple):
 
 def passed_only_policies(error: BaseException) -> bool:
     """Whether a policy raised `error`, and its traceback has no frame of the user's code."""
-    frames = traceback.walk_tb(error.__traceback__)
-    return all(it.f_globals.get("__name__", "").startswith(_POLICY_MODULES) for it, _ in frames)
+    entry = error.__traceback__
+    while entry is not None:
+        if not entry.tb_frame.f_globals.get("__name__", "").startswith(_POLICY_MODULES):
+            return False
+        entry = entry.tb_next
+    return True
+
+
+def is_plain_rejection(error: BaseException | None) -> bool:
+    """Whether an attempt did nothing but ask policies, and one of them rejected it.
+
+    Such an attempt is safe to repeat, and later attempts need not know of it. Under overload, most
+    failed attempts are of this kind.
+    """
+    return (
+        isinstance(error, Rejected)
+        and not classify.has_history(error)
+        and no_repeat_reason(error) is None
+        and passed_only_policies(error)
+        and classify.meaning_of(error).rejection
+    )
 
 
 def timeouts_behind(
     error: BaseException, work: abandoned.AbandonedWork | None
 ) -> list[TimeLimitExceeded]:
     """Return the timeouts that caused an attempt's `error`. `work` is what it abandoned."""
+    if work is None and error.__cause__ is None and not isinstance(error, _MAY_HOLD_TIMEOUTS):
+        return []
     found = abandoned.timeouts_in(error)
     if found or work is None:
         return found

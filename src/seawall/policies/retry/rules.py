@@ -23,14 +23,17 @@ from seawall.policies.retry.settings import RetrySettings
 
 def is_retryable(settings: RetrySettings, error: Exception) -> bool:
     """Whether the settings retry `error`, provided that attempts are left."""
-    if classify.forbids_retry(error) or matches_all(error, settings.ignore_exceptions):
+    meaning, ignored = classify.meaning_of(error), settings.ignore_exceptions
+    if meaning.permanent or meaning.control_flow or (ignored and matches_all(error, ignored)):
         return False
     listed, predicate = settings.retry_exceptions, settings.retry_exception_predicate
     if not (failures := _without_open_breakers(error)):
         return names_class_of(error, listed, Rejected)
-    if not listed and predicate is None:
-        return not all(map(classify.is_definite, failures))
-    return matches(error, listed, predicate)
+    if listed or predicate is not None:
+        return matches(error, listed, predicate)
+    return not (
+        meaning.definite if failures[0] is error else all(map(classify.is_definite, failures))
+    )
 
 
 def wait_after(
@@ -57,7 +60,7 @@ def wait_after(
         planned = nanos(Duration().check("the result of interval_bi_function", chosen))
     if settings.enable_full_jitter:
         planned = int(planned * random())
-    return max(planned, nanos(asked))
+    return max(planned, nanos(asked)) if asked else planned
 
 
 def asked_wait(
@@ -65,8 +68,7 @@ def asked_wait(
 ) -> float:
     """Return the seconds that an error or a bad result asks to wait, and at least `known`."""
     now = wall() / SECOND
-    is_rejection = isinstance(outcome, Rejected) and not isinstance(outcome, CallNotPermitted)
-    if settings.retry_after is not None and not is_rejection:
+    if settings.retry_after is not None and not _has_own_wait(outcome):
         try:
             if (chosen := classify.seconds_asked(settings.retry_after(outcome), now)) is not None:
                 return max(chosen, known)
@@ -78,8 +80,16 @@ def asked_wait(
         return known
     if not isinstance(outcome, BaseException):
         return _asked_by_response(outcome, now)
-    waits = (classify.requested_wait(each, now) for each in _without_open_breakers(outcome))
-    return max((wait or 0.0 for wait in waits), default=0.0)
+    longest = 0.0
+    for each in _without_open_breakers(outcome):
+        if (wait := classify.requested_wait(each, now)) is not None and wait > longest:
+            longest = wait
+    return longest
+
+
+def _has_own_wait(outcome: Any) -> bool:
+    """Whether `outcome` is a policy's rejection, which the user's `retry_after` does not read."""
+    return isinstance(outcome, Rejected) and not isinstance(outcome, CallNotPermitted)
 
 
 def _asked_by_response(response: Any, now: float) -> float:
@@ -91,4 +101,6 @@ def _asked_by_response(response: Any, now: float) -> float:
 
 def _without_open_breakers(error: BaseException) -> list[BaseException]:
     """Return the leaves of `error`, except `CallNotPermitted`. An open breaker must fail fast."""
+    if not isinstance(error, BaseExceptionGroup):
+        return [] if isinstance(error, CallNotPermitted) else [error]
     return [each for each in classify.leaves(error) if not isinstance(each, CallNotPermitted)]

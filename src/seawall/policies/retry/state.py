@@ -79,6 +79,7 @@ class RetryState:
         "_settings",
         "_timeouts",
         "_traceback",
+        "_was_rejected",
         "budget",
         "failures",
     )
@@ -108,6 +109,7 @@ class RetryState:
             self._positions = arguments.positions(fn, args, kwargs)
             retry._note_streams(bool(self._positions))
         self.failures = self._next_wait = 0
+        self._was_rejected = False
         self._number: attempt_number.AttemptNumber | None = None
         self._scope: abandoned.AbandonScope | None = None
         self._replacement: AttemptOutcome | None = None
@@ -157,7 +159,7 @@ class RetryState:
             BaseException.with_traceback(error, self._traceback)
         self._traceback = error.__traceback__
         self._end_attempt(AttemptOutcome(error))
-        if self._history is not None and classify.is_in_failed_transaction(error):
+        if self.failures and classify.is_in_failed_transaction(error):
             return self._ignore(error)
         if not (repeatable and is_retryable(self._settings, error) and self._call.may_repeat()):
             return self._ignore(error)
@@ -193,9 +195,10 @@ class RetryState:
             self._drop_errors()
             raise
         self._replacement = None
-        assert self._last is not None
-        self._history = self._history or AttemptHistory()
-        self._history.add(self._last)
+        if not self._was_rejected:
+            assert self._last is not None
+            self._history = self._history or AttemptHistory()
+            self._history.add(self._last)
         return True
 
     def final_outcome(self) -> Any:
@@ -233,7 +236,8 @@ class RetryState:
     def _end_attempt(self, outcome: AttemptOutcome) -> None:
         self._last, error = outcome, outcome.error
         work = abandoned.find_abandoned(self._scope, error, exclusive=True)
-        self._end_number(work)
+        if self._number is not None:
+            self._end_number(work)
         timeouts = [] if error is None else outcomes.timeouts_behind(error, work)
         if (work is not None or timeouts) and self._may_overlap():
             work, timeouts = None, []
@@ -269,9 +273,10 @@ class RetryState:
         """Return the nanoseconds until the next attempt, or the reason why there is none."""
         if self.failures >= self._settings.max_attempts:
             return "no attempts are left"
+        self._was_rejected = outcomes.is_plain_rejection(outcome.error)
         # An attempt that still runs may yet succeed or read a stream, so check it after the wait.
-        is_over = self._abandoned is None and not self._timeouts
-        if is_over and (reason := self._reason_not_to_repeat(outcome)) is not None:
+        checks_now = not self._was_rejected and self._abandoned is None and not self._timeouts
+        if checks_now and (reason := self._reason_not_to_repeat(outcome)) is not None:
             return self._explain(reason)
         clock, value = self._retry.clock, outcome.value
         asked = self._call.asked_wait(value) or 0.0
@@ -302,8 +307,8 @@ class RetryState:
             return reason
         if (
             error is not None
-            and classify.is_rejection(error)
             and outcomes.passed_only_policies(error)
+            and classify.is_rejection(error)
         ):
             return None
         for stream in self._streams():

@@ -19,8 +19,8 @@ def later_wait(error: BaseException, now: int) -> int | None:
     then its longest wait applies.
     """
     wait = 0
-    for finding in findings(error):
-        later = finding.path[-1]
+    for _, path in findings(error):
+        later = path[-1]
         if not isinstance(later, Later):
             return None
         wait = max(wait, nanos(later.seconds_from(now / SECOND)))
