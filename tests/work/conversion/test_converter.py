@@ -16,6 +16,7 @@ from typing import (
     NewType,
     NotRequired,
     Protocol,
+    Required,
     TypedDict,
     TypeVar,
 )
@@ -25,7 +26,18 @@ from zoneinfo import ZoneInfo
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from pydantic import BaseModel, Field, RootModel, SecretStr, computed_field, field_validator
+from pydantic import (
+    BaseModel,
+    Field,
+    Json,
+    PlainSerializer,
+    PlainValidator,
+    RootModel,
+    SecretStr,
+    computed_field,
+    field_validator,
+)
+from typing_extensions import TypeAliasType
 
 from seawall import InvalidPayload, StoredValueMismatch
 from seawall.work.conversion import Converter
@@ -53,6 +65,28 @@ class Tree(TypedDict, Generic[T]):
     children: "list[Tree[T]]"
 
 
+class Patch(TypedDict, total=False):
+    price: Decimal
+    id: "Required[UUID]"
+
+
+@dataclass
+class Box(Generic[T]):
+    line: Line
+    label: T
+    instance: UUID = field(init=False, compare=False, default_factory=uuid4)
+
+
+class Query(BaseModel, extra="allow"):
+    filter: Json[list[int]]
+
+
+def stored_as(annotation, write, read):
+    """An annotation with a serializer of its own."""
+    check = PlainValidator(lambda it: it if isinstance(it, annotation) else read(it))
+    return Annotated[annotation, check, PlainSerializer(write)]
+
+
 class Point(NamedTuple):
     x: int
     day: date
@@ -72,6 +106,10 @@ class Order:
 @dataclass
 class RushOrder(Order):
     hours: int = 1
+
+
+class Refund(Order):
+    pass
 
 
 class Customer(BaseModel):
@@ -169,6 +207,15 @@ def round_trip(annotation, value):
             {"full_name": "Ada", "id": str(ID), "tags": ["a", "b", "c"]},
         ),
         (RootModel[set[int]], RootModel[set[int]]({8, 1}), [1, 8]),
+        (Patch, {"id": ID}, {"id": str(ID)}),
+        (TypeAliasType("Lines", list[Line]), [{"price": Decimal(1)}], [{"price": "1"}]),
+        (Box[int], Box({"price": Decimal(1)}, 2), {"line": {"price": "1"}, "label": 2}),
+        (Query, Query(filter="[1]", page=2), {"filter": "[1]", "page": 2}),
+        (stored_as(tuple, lambda it: [0, *it], lambda it: tuple(it[1:])), (1,), [0, 1]),
+        (stored_as(set, lambda it: [0, *it], lambda it: set(it) - {0}), {1}, [0, 1]),
+        (stored_as(set, lambda it: dict.fromkeys(it, 1), set), {"a"}, {"a": 1}),
+        (Sequence[Iterable[UUID]], [[ID]], [[str(ID)]]),
+        (Annotated[list[UUID], "a note"], [ID], [str(ID)]),
     ],
 )
 def test_a_value_is_plain_json_in_the_store_and_comes_back(annotation, value, stored):
@@ -208,6 +255,25 @@ def test_what_pydantic_can_convert_is_accepted():
     assert round_trip(Customer, {"fullName": "Ada"}).full_name == "Ada"
 
 
+def test_a_field_is_stored_under_its_name_and_never_under_an_alias():
+    class Swapped(BaseModel):
+        a: int = Field(alias="b")
+        b: int = Field(alias="a")
+
+    loaded = round_trip(Swapped, Swapped(b=1, a=2))
+
+    assert (loaded.a, loaded.b) == (1, 2)
+
+
+def test_a_value_that_pydantic_would_warn_about_is_not_quoted_in_a_warning(recwarn):
+    customer = Customer(fullName="Ada")
+    customer.phone = [SECRET]
+
+    with pytest.raises(InvalidPayload):
+        round_trip(Customer, customer)
+    assert not recwarn
+
+
 def test_a_model_keeps_generated_defaults_and_what_was_left_out():
     customer = Customer(fullName="Ada", phone=None)
     loaded = round_trip(Customer, customer)
@@ -234,6 +300,16 @@ def test_a_model_keeps_generated_defaults_and_what_was_left_out():
         (Annotated[Card | Cash, Field(discriminator="kind")], {"kind": SECRET}, "one of 'card'"),
         (Login, Login(password=SECRET), r"it\['password'\] is a secret"),
         (Order, RushOrder(ID), "RushOrder, but would come back from JSON as Order"),
+        (Order, Refund(ID), "Refund, but would come back from JSON as Order"),
+        (Patch, {}, r"at \['id'\], field required"),
+        (Query, Query(filter="[]", id=ID), r"it\['id'\] is of type UUID"),
+        (stored_as(tuple, len, str), (1,), "tuple, but would come back from JSON as str"),
+        (
+            stored_as(datetime, lambda it: f"{it:%F %R}+01", datetime.fromisoformat),
+            datetime(2030, 1, 2, tzinfo=UTC),
+            "with another value",
+        ),
+        (Loose, Loose(anything=datetime(2030, 1, 2)), "datetime, but would come back"),
         (Order, Order(SECRET), r"at \['id'\], input should be a valid UUID"),
         (Order, {"id": ID, "typo": SECRET}, r"\['typo'\], unexpected"),
         (Loose, Loose(anything=ID), r"it\['anything'\] is of type UUID"),

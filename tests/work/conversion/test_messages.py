@@ -9,6 +9,7 @@ from typing import Annotated, Literal, NewType, TypeVar
 
 import pydantic
 import pytest
+from pydantic_core import PydanticCustomError
 from typing_extensions import TypeAliasType
 
 from seawall import InvalidPayload
@@ -21,6 +22,14 @@ Tree = TypeAliasType("Tree", "dict[str, Tree]")
 
 class Sized(typing.Protocol):
     pass
+
+
+class Rounded:
+    def __get_pydantic_core_schema__(self, source, handler): ...
+
+
+T = TypeVar("T")
+Many = TypeAliasType("Many", list[T], type_params=(T,))
 
 
 @pytest.mark.parametrize(
@@ -39,6 +48,9 @@ class Sized(typing.Protocol):
         (Sized, tuple),
         (typing.Never, bytes),
         (Tree, set),
+        (Many[int], Many[date]),
+        (Annotated[float, Sized], Annotated[float, Rounded()]),
+        (typing.ForwardRef("Day"), date),
     ],
 )
 def test_only_what_json_lacks_needs_a_conversion(plain, typed):
@@ -48,7 +60,8 @@ def test_only_what_json_lacks_needs_a_conversion(plain, typed):
 @pytest.mark.parametrize(
     ("collection", "item"),
     [(list[date], date), (tuple[date, ...], date), (abc.Iterator[date], date)]
-    + [(each, typing.Any) for each in (tuple[date, int], list, date | None, type[date])],
+    + [(each, typing.Any) for each in (tuple[date, int], list, date | None, type[date])]
+    + [(typing.List, typing.Any)],  # noqa: UP006
 )
 def test_the_items_of_a_fan_out_have_the_type_of_the_collections(collection, item):
     assert item_of(collection) is item
@@ -64,6 +77,10 @@ class Dog(pydantic.BaseModel):
 
 def reject(value):
     raise ValueError(value)
+
+
+def reject_with_a_code(value):
+    raise PydanticCustomError("too_odd", "{value} is odd", {"value": value})
 
 
 @dataclasses.dataclass
@@ -89,6 +106,16 @@ class Order:
             ": a validator rejected it (value_error)",
         ),
         (
+            Annotated[int, pydantic.AfterValidator(reject_with_a_code)],
+            1,
+            ": a validator rejected it (too_odd)",
+        ),
+        (
+            functools.reduce(lambda inner, _: list[inner], range(9), date),
+            functools.reduce(lambda inner, _: [inner], range(9), {}),
+            f": at {'[0]' * 8}, input should be a valid date",
+        ),
+        (
             Annotated[Cat | Dog, pydantic.Field(discriminator="kind")],
             {"kind": "secret"},
             ": 'kind' should be one of 'cat', 'dog'",
@@ -110,7 +137,7 @@ class Order:
         (object, [["x" * 2**20]], "x is over the limit of 1 MiB of JSON"),
         ("Missing", date.min, "is not used: NameError: name 'Missing' is not defined"),
     ],
-    ids=range(14),
+    ids=range(16),
 )
 def test_a_value_that_does_not_fit_is_described_by_its_place(annotation, value, message):
     with pytest.raises(InvalidPayload) as raised:

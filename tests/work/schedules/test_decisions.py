@@ -162,10 +162,33 @@ def test_a_corrected_clock_does_not_resume_a_paused_schedule(build):
     assert (row.next_at / SECOND, row.paused, row.revision) == (1100, 1, 7)
 
 
-def test_a_queue_has_only_so_many_schedules(build, monkeypatch):
-    monkeypatch.setattr("seawall.work.schedules.schedule.MAX_SCHEDULES", 2)
-    task = seawall.Queue("q", build().store).task(name="t")(lambda: None)
-    task.schedule(every=1, name="a"), task.schedule(every=1, name="b")
+@pytest.mark.parametrize(("ahead", "next_at"), [(86_400, 9000), (86_401, 1100)])
+def test_the_clock_counts_as_corrected_if_it_was_over_a_day_ahead(build, ahead, next_at):
+    schedule = build()
 
-    with pytest.raises(seawall.ConfigError, match="has 2 schedules, the most"):
+    row = declare(schedule, row_of(schedule, next_at=9000, declared_until=NOW + ahead))
+
+    assert row.next_at / SECOND == next_at
+
+
+@pytest.mark.parametrize("kept", [{"is_new": True}, {"is_vacant": True}])
+def test_a_new_timing_does_not_repeat_a_tick_after_the_clock_went_back(build, kept):
+    stored = row_of(build(), declared_since=400, last_at=1200, next_at=1300, removed_at=900)
+
+    assert declare(build(every=50), stored, **kept).next_at / SECOND == 1250
+    assert declare(build(), stored, **kept).next_at / SECOND == 1300
+
+
+def test_a_worker_that_stood_by_has_no_ticks_from_before_the_other_started(build):
+    stored = row_of(build(), declared_since=945, declared_until=950)
+
+    assert declare(build(every=10), stored, is_vacant=True).next_at / SECOND == 950
+
+
+def test_a_queue_has_only_so_many_schedules(build):
+    task = seawall.Queue("q", build().store).task(name="t")(lambda: None)
+    task.queue.schedules.update(dict.fromkeys(range(9_999), build()))
+    task.schedule(every=1, name="b")
+
+    with pytest.raises(seawall.ConfigError, match="has 10,000 schedules, the most"):
         task.schedule(every=1, name="c")

@@ -19,6 +19,7 @@ from seawall.testing import ManualClock
 from seawall.work.schedules import decisions, ticker
 from seawall.work.schedules.actions import ScheduleInUse, ScheduleNotFound, apply_to_schedule
 from seawall.work.schedules.records import ScheduleRecord, list_schedules
+from seawall.work.storage import schedules
 from seawall.work.storage.claims import Subscription
 from tests.support.calls import Script, record
 from tests.support.servers import until
@@ -501,6 +502,33 @@ def test_an_action_from_an_old_view_says_what_has_happened_since(exact):
             act(if_revision=seen)
 
 
+def test_an_action_on_a_schedule_that_no_worker_has_stored(exact):
+    schedule = Release(exact, every="1h").schedule
+    assert (schedule.record(), list_schedules(exact.store)) == (None, [])
+    with pytest.raises(ScheduleNotFound):
+        apply_to_schedule(exact.store, "pause", "q", "report")
+    with pytest.raises(seawall.ConfigError, match="revision"):
+        schedule.pause(if_revision=1)
+    seen = exact.deploy(every="2h").schedule.record().revision
+    exact.deploy(every="1h")
+
+    with pytest.raises(StateChanged, match="Already changed"):
+        schedule.pause(if_revision=seen)
+
+
+def test_an_action_that_keeps_losing_to_workers_pauses_and_then_times_out(exact, monkeypatch):
+    schedule, update = exact.deploy(every="1h").schedule, schedules.update_audited
+    monkeypatch.setattr("seawall.work.poll.SYSTEM_CLOCK", exact.clock)
+    monkeypatch.setattr(
+        schedules, "update_audited", lambda row, entry: update(row._replace(revision=-1), entry)
+    )
+
+    with pytest.raises(seawall.StoreUnavailable):
+        schedule.pause()
+
+    assert (schedule.record().paused, max(exact.clock.sleeps)) == (False, 0.1)
+
+
 def test_dropped_ticks_are_logged_but_not_for_each_pass(exact, caplog):
     exact.deploy(every="1h")
 
@@ -596,4 +624,14 @@ def test_a_scheduled_run_has_its_tick_in_its_id_and_the_input_as_it_was_declared
 
     [run] = flow.runs()
     assert run.id.startswith("close-19700101T010000Z-")
-    assert flow.get(run.id).record().input == {"regions": ["eu"]}
+    assert len(run.id) == len("close-19700101T010000Z-") + 8
+    started = flow.get(run.id).history()[0]
+    assert started.details == {"input": {"regions": ["eu"]}, "scheduled_for": 3600}
+    assert started.by == "schedule 'close'"
+    assert flow.schedules["close"].record().task is None
+
+
+def test_the_id_of_a_scheduled_run_has_only_the_start_of_a_long_name(manual):
+    schedule = seawall.Workflow("close", manual).schedule(every="1h", name="x" * 255)
+
+    assert schedule.new_job_id(0).startswith(f"workflow:close:{'x' * 200}-1970")

@@ -86,6 +86,26 @@ def test_upcoming_is_in_the_schedules_zone(task, cron, tz, day, expected):
     assert (first.date(), second.date()) == (after.date(), after.date() + timedelta(days=1))
 
 
+def test_upcoming_gives_one_tick_in_utc_by_default_and_none_that_a_store_cannot_hold(task):
+    schedule, after = task.schedule(cron="@yearly", tz=UTC), datetime(2260, 6, 1, tzinfo=UTC)
+
+    assert schedule.upcoming(after=after) == [datetime(2261, 1, 1, tzinfo=UTC)]
+    assert [each.year for each in schedule.upcoming(1_000_000, after=after)] == [2261, 2262]
+    assert schedule.upcoming(0) == []
+    for count, start in ((-1, after), (1_000_001, after), (1, "2260-06-01")):
+        with pytest.raises(seawall.ConfigError):
+            schedule.upcoming(count, after=start)
+
+
+def test_a_system_with_no_time_zones_says_what_to_install_and_still_has_utc(task, monkeypatch):
+    monkeypatch.setattr("zoneinfo.ZoneInfo", {}.__getitem__)
+    monkeypatch.setattr("zoneinfo.available_timezones", set)
+
+    with pytest.raises(seawall.ConfigError, match=r"schedule 'report': tz is .* install tzdata"):
+        task.schedule(cron="@daily", tz="Europe/Berlin")
+    assert task.schedule(cron="@daily").upcoming()[0].tzinfo is UTC
+
+
 def test_an_interval_ticks_at_round_times(task):
     schedule = task.schedule(every="15m")
 
@@ -143,8 +163,9 @@ def test_a_bad_schedule_is_an_error_at_its_definition(task, settings, message):
 def test_arguments_options_and_names_are_checked(task):
     with pytest.raises(seawall.InvalidPayload):
         task.schedule(every=5, kwargs={"month": 1})
-    with pytest.raises(seawall.ConfigError, match="key"):
-        task.options(key="k").schedule(every=5)
+    for options in ({"key": "k"}, {"key": "k", "debounce": 1}, {"at": datetime.now(UTC)}):
+        with pytest.raises(seawall.ConfigError, match="options key, debounce or at"):
+            task.options(**options).schedule(every=5)
     task.schedule(every=5)
     with pytest.raises(seawall.ConfigError, match="give this one a name="):
         task.schedule(every=6)

@@ -1,5 +1,12 @@
 import pytest
 
+import seawall
+from seawall.stores.sqlite import SqliteStore
+from seawall.work import source
+from seawall.work.queues import permits
+from seawall.work.storage import claims
+from seawall.work.workflow import held_slots, scheduler, service, step_executor, supervisor
+from tests.work.workflow.rounds import Rounds, SteppedClock
 from tests.work.workflow.shop import Shop
 
 
@@ -8,3 +15,23 @@ def shop(sql_store):
     shop = Shop(sql_store)
     yield shop
     shop.gate.set()
+
+
+@pytest.fixture
+def stepped(tmp_path, monkeypatch):
+    """A shop on SQLite whose `clock` is also the system's. `rounds()` gives it a worker."""
+    clock = SteppedClock()
+    workflow_modules = scheduler, held_slots, service, step_executor, supervisor
+    for module in (*workflow_modules, source, claims, permits):
+        monkeypatch.setattr(module, "SYSTEM_CLOCK", clock)
+    with SqliteStore(str(tmp_path / "stepped.db"), clock=clock) as store:
+        store.execute("PRAGMA synchronous = OFF")
+        shop = Shop(store)
+        shop.clock, shop.rounds = clock, lambda **options: Rounds(shop.trip, clock, **options)
+        yield shop
+
+
+@pytest.fixture
+def storeless(tmp_path):
+    """A shop whose store is never opened."""
+    return Shop(seawall.connect(tmp_path / "never-opened.db"))

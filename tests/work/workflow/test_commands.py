@@ -59,6 +59,8 @@ def test_an_unknown_keyword_names_the_action(shop, full):
     full()
     with pytest.raises(TypeError, match=r"approve takes .* but not conn=\. .* use a signal"):
         shop.trip.start().approve("traveller", conn=object())
+    with pytest.raises(TypeError, match=r"cancel takes .* but not key=$"):
+        shop.trip.start().cancel(why=1, key=2)
 
 
 def test_an_early_approval_is_kept(shop, full):

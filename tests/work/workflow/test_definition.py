@@ -2,22 +2,21 @@
 
 import sqlite3
 import threading
+import time
 from contextlib import closing
+from uuid import uuid4
 
 import psycopg
 import pytest
 
 import seawall
 from seawall import ConfigError, events
-from seawall.core.settings import declared
 from seawall.work import RunConflict, RunNotFound, Workflow, WorkflowChanged
 from seawall.work.storage.schema import RUNS
 from seawall.work.workflow import (
     count_runs,
     find_run,
     list_runs,
-    settings,
-    step_settings,
     stranded_versions,
 )
 from tests.support.calls import eventually, record
@@ -64,7 +63,24 @@ def test_a_step_can_be_called_like_its_function(trip):
         (lambda t: t.start(), "has no steps"),
         (lambda t: [t.step(flight), t.start(), t.step(name="x")(flight)], "steps are fixed"),
         (lambda t: [t.step(flight), t.start({"at": {1, 2}})], r"the input\['at'\] is of type set"),
+        (lambda t: [s := t.step(flight), t.start(), s.undo(flight)], "steps are fixed"),
+        (lambda t: [t.step(flight), t.start(), t.child(t)], "steps are fixed"),
+        (lambda t: t.step(flight).undo("flight"), "must be a plain or async function"),
+        (lambda t: t.step(each=flight, timeout=1)(flight), "use complete_by"),
+        (lambda t: t.child(t, max_running=1), "there is none"),
+        (lambda t: t.child(t, retry=seawall.Retry("x")), "on its own workflow"),
+        (
+            lambda t: t.step(each=flight)(flight).alternative(name="b", approval="a")(flight),
+            "cannot wait for a signal or approval",
+        ),
         (lambda t: [t.step(flight), t.start(id=1.5)], "id is 1.5"),
+        (lambda t: [t.step(flight), t.start(by=7)], "by is 7"),
+        (lambda t: [t.step(flight), t.start().cancel(by="\n")], "by is"),
+        (lambda t: [t.step(flight), t.start().children(step=7)], "step is 7"),
+        (lambda t: [t.step(flight), t.start().children(status="done")], "status is 'done'"),
+        (lambda t: [t.step(signal="a")(flight), t.signal(1, "a", by=7)], "by is 7"),
+        (lambda t: [t.step(flight), t.signal(1, "a")], "no signal 'a'; it has none"),
+        (lambda t: t.search(colour="red"), "colour"),
         (lambda t: [t.step(flight), t.start(deadline="soon")], "deadline is 'soon'"),
         (lambda t: [t.step(flight), t.start().cancel(reason=7)], "reason must be text"),
         (lambda t: Workflow("a:b", t.store), "colon"),
@@ -80,12 +96,31 @@ def test_mistakes_are_named(trip, declare, message):
         declare(trip)
 
 
-@pytest.mark.parametrize("kind", ["Workflow", "Step", "Alternative", "Undo"])
-def test_the_typed_keywords_are_the_settings(kind):
-    module = settings if kind == "Workflow" else step_settings
-    keywords, declaration = (getattr(module, kind + end) for end in ("Keywords", "Settings"))
+def test_a_child_may_use_another_connection_to_the_same_store(trip):
+    with seawall.connect(trip.store.path) as store:
+        assert trip.child(Workflow("shipping", store)).name == "shipping"
 
-    assert set(keywords.__annotations__) == set(declared(declaration))
+
+def test_a_run_with_no_id_gets_one_that_rises_with_time(trip):
+    trip.step(flight)
+    before = time.time()
+
+    id = trip.start().id
+
+    assert (len(id), before - 0.001 <= int(id[:14], 16) / 1e6 <= time.time()) == (26, True)
+
+
+@pytest.mark.parametrize(
+    ("ordered", "partition", "warns"),
+    [(True, None, True), (True, "a", False), (False, None, False)],
+)
+def test_a_run_with_no_place_in_the_order_is_logged(trip, caplog, ordered, partition, warns):
+    flow = Workflow(uuid4().hex, trip.store, ordered=ordered)
+    flow.step(flight)
+
+    flow.start(partition=partition)
+
+    assert ("a run with no partition= runs in any order" in caplog.text) is warns
 
 
 @on("redis")

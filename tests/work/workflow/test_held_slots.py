@@ -5,7 +5,7 @@ import threading
 import pytest
 
 import seawall
-from seawall.core.durations import DAY
+from seawall.core.durations import DAY, MILLISECOND, SECOND
 from seawall.work.storage import claims, held_slots, partitions
 from tests.support.servers import until
 
@@ -54,3 +54,55 @@ def test_a_held_slot_is_of_one_partition_and_expires_with_its_lease(sql_store):
         return [each.partition for each in result.claims]
 
     assert (claim_beside_hold(DAY), claim_beside_hold(0)) == (["b"], ["a"])
+
+
+def abandon_a_step(shop, partition=None, **limits):
+    """Returns a worker whose run has ended, and whose step still runs."""
+    shop.workflow(lease="8s", complete_by=1, **limits)
+    shop.step("flight", undo=False)
+    shop.trip.start(partition=partition)
+    worker = shop.rounds()
+    worker.start()
+    worker.attempts[0].begin(shop.clock)
+    worker.round(after=1)
+    assert worker.held == []
+    return worker
+
+
+def leases_left(shop):
+    rows = shop.store.read("SELECT lease_until - {now} FROM {held_slots}")
+    return [left / SECOND for (left,) in rows]
+
+
+@pytest.mark.parametrize(
+    ("partition", "limits", "is_held"),
+    [
+        ("a", {}, False),
+        (None, {"max_running_per_partition": 1}, False),
+        ("a", {"max_running_per_partition": 1}, True),
+        (None, {"max_running": 1}, True),
+    ],
+)
+def test_a_slot_is_held_only_if_a_limit_counts_the_run(stepped, partition, limits, is_held):
+    worker = abandon_a_step(stepped, partition, **limits)
+
+    assert len(leases_left(stepped)) == is_held
+    assert worker.scheduler.due_in() == (50 * MILLISECOND if is_held else None)
+    assert [group.holds_slots for group in worker.executor.groups.values()] == [is_held]
+
+
+def test_a_held_slot_is_renewed_and_is_given_up_even_if_the_first_try_fails(stepped):
+    worker, left = abandon_a_step(stepped, max_running=1), []
+    for seconds in (1.5, 0.5):
+        worker.round(after=seconds)
+        left += leases_left(stepped)
+    assert left == [6.5, 8]
+
+    worker.finish()
+    worker.add()
+    worker.scheduler.round_failed()
+    assert worker.scheduler.due_in() == 50 * MILLISECOND
+    worker.round()
+
+    assert (leases_left(stepped), worker.scheduler.due_in()) == ([], None)
+    worker.join()

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from datetime import UTC, datetime, timedelta
+from decimal import Decimal
 
 import pytest
 
@@ -10,7 +11,7 @@ import seawall
 from seawall import ConfigError, events
 from seawall.work import RunConflict
 from seawall.work.payloads import InvalidPayload
-from seawall.work.workflow import search, step_functions
+from seawall.work.workflow import find_run, search, step_functions
 from seawall.work.workflow.actions import RunAction, require_unchanged
 from seawall.work.workflow.bulk import apply_to_runs
 from seawall.work.workflow.dispatcher import EventDispatcher
@@ -150,6 +151,10 @@ def test_a_run_is_deleted_only_after_it_has_ended(shop, mode):
     run = shop.trip.start(id="a")
     revision = run.record().revision
     with pytest.raises(RunConflict, match="cannot delete run 'a' of workflow 'trip': it is pend"):
+        mode.method(run, "delete", if_revision=revision)
+    shop.work()
+    shop.store.execute("UPDATE {jobs} SET state = 'ready'")
+    with pytest.raises(RunConflict, match="a worker still has to handle a late signal"):
         mode.method(run, "delete")
     shop.work()
     with pytest.raises(RunChanged, match="has moved on, and is completed"):
@@ -159,6 +164,29 @@ def test_a_run_is_deleted_only_after_it_has_ended(shop, mode):
     for method in ("delete", "record", "children", "wait"):
         with pytest.raises(RunNotFound):
             mode.method(run, method)
+
+
+def test_a_wait_that_times_out_names_its_limit(shop):
+    with pytest.raises(seawall.TimeLimitExceeded, match="is still pending after 1ms") as raised:
+        shop.workflow("pay").start().wait("1ms")
+
+    assert (raised.value.policy, raised.value.limit) == ("trip", 0.001)
+
+
+def test_a_result_has_its_type_only_through_the_code_of_its_own_version(shop):
+    def pay(ctx) -> Decimal:
+        return Decimal(1)
+
+    child = shop.workflow(name="shipping")
+    child.step(pay)
+    shop.workflow().step(each=lambda ctx: [1])(pay), shop.trip.child(child)
+    run = shop.trip.start(id="a")
+    shop.work(child)
+    shop.workflow(version=2).step(each=lambda ctx: [1])(pay), shop.trip.child(child)
+
+    assert [each.result() for each in (run, *run.children())] == [1, 1, 1]
+    assert [each.result() for each in find_run(shop.store, "a").children()] == ["1", "1"]
+    assert shop.trip.get("a").result() == "1"
 
 
 def test_handles_on_one_run_are_equal(shop):
@@ -186,6 +214,12 @@ def test_a_bulk_action_explains_each_run_that_it_leaves_alone(shop):
     assert no_workflow == "run 'e' of workflow 'a:b': there is no such workflow"
     with pytest.raises(ConfigError):
         apply_to_runs(shop.store, "record", chosen)
+    fresh = shop.trip.start(id="f")
+    with pytest.raises(ConfigError, match="revision"):
+        apply_to_runs(
+            shop.store, "cancel", [("trip", "f", fresh.record().revision), ("trip", "a", 1)]
+        )
+    assert fresh.status == "pending"
 
 
 @pytest.mark.parametrize(
@@ -217,7 +251,7 @@ def test_which_later_entries_make_a_revision_stale(later, action, message):
             require_unchanged(*arguments)
 
 
-@pytest.mark.parametrize("revision", ["0-5", "2-5", "1-6", "x-5"])
+@pytest.mark.parametrize("revision", ["0-5", "2-5", "1-6", "x-5", "\N{ARABIC-INDIC DIGIT ONE}-5"])
 def test_a_revision_of_another_run_is_refused(revision):
     start = JournalEntry(5, "run", "started", None, None, {"input": None, "nonce": "n", "grace": 1})
     with pytest.raises(RunChanged, match="no such revision"):
@@ -257,6 +291,7 @@ def test_a_revision_of_another_run_is_refused(revision):
         (entry("step failed", error="x"), (events.StepFailed, "pay", "step", "x"), ""),
         (entry("step timed_out", error="x"), (events.StepFailed, "pay", "step", "x"), ""),
         (entry("step gave_up"), None, "step 'pay' gave up"),
+        (entry("items gave_up"), None, "list of 'pay' gave up"),
         (entry("step late"), (events.StepLate, "pay", "step"), "'pay' came back too late"),
     ],
     ids=lambda value: "_".join(value[1:3]) if isinstance(value, JournalEntry) else "",
