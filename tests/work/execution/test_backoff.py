@@ -61,3 +61,46 @@ def test_a_bad_result_is_retried_and_the_last_one_is_kept_unless_it_must_fail(cl
     first, last = strict.check_result("bad", 4, 1), strict.check_result("bad", 5, 2)
     assert strict.after_error(first, 4, 3, clock) == (2 * SECOND, False, True)
     assert (strict.after_error(last, 5, 3, clock), consumed) == (GIVE_UP, [(4, "bad")])
+
+
+def waits_until(due, clock, make_error=lambda error: error):
+    """Return the waits of work that a limiter rejects until `due` seconds have passed."""
+    rejections, waits = RejectionBackoff(clock), []
+    while sum(waits) < due:
+        error = make_error(seawall.RequestNotPermitted(retry_after=due - sum(waits)))
+        waits.append(rejections.wait(error, len(waits)) / SECOND)
+    return waits
+
+
+def wrapped(error):
+    wrapper = RuntimeError()
+    wrapper.__cause__ = error
+    return wrapper
+
+
+@pytest.mark.parametrize("make_error", [lambda error: error, wrapped])
+def test_a_limiter_is_asked_again_long_before_its_retry_after(clock, make_error):
+    clock.random = lambda: 0
+
+    assert waits_until(1200, clock, make_error) == [5, 20, 80, 300, 300, 300, 195]
+
+
+@pytest.mark.parametrize("random", [0, 1])
+@pytest.mark.parametrize("due", [6, 60, 6106, 86_400])
+def test_asking_again_does_not_make_the_work_late(clock, due, random):
+    clock.random = lambda: random
+
+    assert sum(waits_until(due, clock)) <= due + min(due / 10, 30) * random
+
+
+def test_any_other_long_wait_is_obeyed_with_little_jitter(clock):
+    clock.random = lambda: 1
+
+    assert RejectionBackoff(clock).wait(seawall.Rejected(retry_after=86_400), 0) == 86_430 * SECOND
+
+
+def test_in_a_group_only_a_services_wait_is_obeyed(clock):
+    throttled = seawall.clients.BadStatus(status_code=429, retry_after=3600)
+    error = ExceptionGroup("", [throttled, seawall.RequestNotPermitted(retry_after=80_000)])
+
+    assert JOBS.after_error(error, 1, 0, clock).wait == 3600 * SECOND

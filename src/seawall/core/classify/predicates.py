@@ -22,7 +22,7 @@ from seawall.core.classify.resolve import (
 )
 from seawall.core.classify.retry_after import seconds_asked, wait_in_error
 from seawall.core.classify.sdk_rules import was_retried_by_sdk
-from seawall.core.errors import SeawallError
+from seawall.core.errors import RequestNotPermitted, SeawallError
 
 _STANDARD_ERRORS = ("builtins", "http", "socket", "ssl")
 _DOUBT = "_seawall_doubt"
@@ -47,6 +47,11 @@ def is_definite(error: BaseException) -> bool:
 def is_rejection(error: BaseException) -> bool:
     """Whether seawall's policies rejected the call."""
     return meaning_of(error).rejection
+
+
+def is_limiter_rejection(error: BaseException) -> bool:
+    """Whether a rate limiter rejected the call."""
+    return all(isinstance(path[-1], RequestNotPermitted) for _, path in findings(error))
 
 
 def is_control_flow(error: BaseException) -> bool:

@@ -9,9 +9,13 @@ from seawall.core.clock import Clock
 from seawall.core.durations import MAX_DURATION, MILLISECOND, SECOND
 from seawall.core.errors import CallNotPermitted
 
-#: No backoff is longer. A rejection that asks for a longer wait gets it.
+#: No backoff is longer. A rejection that asks for a longer wait gets it, except a rate limiter's.
 MAX_BACKOFF = 300 * SECOND
 _FIRST_BACKOFF = 10 * MILLISECOND
+_MAX_JITTER = MAX_BACKOFF // 10
+# A limiter's permits can come back before its `retry_after`: by a refund, a raised limit or a
+# reset. So work asks again after these waits, and then repeats the last one.
+_RECHECKS = (5 * SECOND, 20 * SECOND, 80 * SECOND, MAX_BACKOFF)
 # Rejected work comes back this much faster than work has recently succeeded, so that the limit
 # stays in full use and a raised limit is noticed.
 _HEADROOM = 1.5
@@ -23,7 +27,11 @@ _SPREAD = 8
 def backoff(deferrals: int, requested: int, random: float) -> int:
     """Return the wait, with jitter, for work that was deferred `deferrals` times in a row."""
     minimum = min(_FIRST_BACKOFF << min(deferrals, 20), MAX_BACKOFF)
-    return min(int(max(requested, minimum) * (1 + random / 10)), MAX_DURATION)
+    return _with_jitter(max(requested, minimum), random)
+
+
+def _with_jitter(wait: int, random: float) -> int:
+    return min(wait + int(min(wait // 10, _MAX_JITTER) * random), MAX_DURATION)
 
 
 class RejectionBackoff:
@@ -47,7 +55,15 @@ class RejectionBackoff:
         clock = self._clock
         seconds = classify.requested_wait(rejection, clock.wall() / SECOND)
         requested = SECOND if seconds is None else int(min(seconds * SECOND, MAX_DURATION))
-        wait = backoff(deferrals, requested, clock.random())
+        if requested > _RECHECKS[0] and classify.is_limiter_rejection(rejection):
+            recheck = _with_jitter(_RECHECKS[min(deferrals, len(_RECHECKS) - 1)], clock.random())
+            # Enough must be left for the next rejection to come this way too. `backoff` would
+            # count the rechecks, and make the work late.
+            if requested - recheck > 2 * _RECHECKS[0]:
+                return recheck
+            wait = _with_jitter(requested, clock.random())
+        else:
+            wait = backoff(deferrals, requested, clock.random())
         # A breaker lets everything through once it closes, so its backlog needs no spreading.
         if any(isinstance(leaf, CallNotPermitted) for leaf in classify.leaves(rejection)):
             return wait

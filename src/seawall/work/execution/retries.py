@@ -100,8 +100,7 @@ class RetryRules:
             if transient >= len(self.schedule.waits):
                 return GIVE_UP
             wait = self.schedule.waits[transient] * (1 + _JITTER * (2 * clock.random() - 1))
-            asked = (classify.requested_wait(error, clock.wall() / SECOND) or 0) * SECOND
-            wait = max(wait, min(asked, DAY))
+            wait = max(wait, min(_requested_wait(error, clock) * SECOND, DAY))
             return RetryDecision(int(wait), True, attempts < self.default.max_attempts)
         if not self.allows(error):
             return GIVE_UP
@@ -124,6 +123,13 @@ class RetryRules:
         if wait:
             self.retry.clock.sleep(wait)
         return RetryDecision(wait and 0)
+
+
+def _requested_wait(error: BaseException, clock: Clock) -> float:
+    """The seconds that `error` asks for. A limiter's are left out: its permits may come sooner."""
+    leaves = (each for each in classify.leaves(error) if not classify.is_limiter_rejection(each))
+    now = clock.wall() / SECOND
+    return max((classify.requested_wait(each, now) or 0 for each in leaves), default=0)
 
 
 def _is_outage(error: BaseException) -> bool:
