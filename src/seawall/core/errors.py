@@ -61,7 +61,8 @@ class Rejected(SeawallError):
     """A policy rejected a call, so the call did not run.
 
     `policy` is the name of the policy. `retry_after` is the number of seconds after which the
-    policy would admit the call, or `None` if that is unknown.
+    policy would admit the call, or `None` if that is unknown. If a shared policy rejected the call
+    because its store did not answer, `__cause__` is a `StoreUnavailable`.
     """
 
     def __init__(

@@ -7,12 +7,14 @@ import time
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack, closing, contextmanager
 from types import SimpleNamespace
+from wsgiref.util import setup_testing_defaults
 
 import pytest
 import redis as redis_py
 
 import seawall
 from seawall import Bulkhead, CircuitBreaker, RateLimiter
+from seawall.core import classify
 from seawall.core.durations import SECOND
 from seawall.events import StoreLost, StoreRecovered
 from tests.support.calls import Script, eventually, record, types_of
@@ -191,7 +193,24 @@ def test_reject_rejects_with_the_cause(unreachable, mode):
             mode.call(each, int)
 
         assert (error.value.policy, error.value.retry_after) == ("api", 1)
-        assert PASSWORD not in str(error.value)
+        assert isinstance(error.value.__cause__, seawall.StoreUnavailable)
+        assert PASSWORD not in f"{error.value} {error.value.__cause__}"
+        assert seawall.web.problem_for(error.value, inbound=True).status == 503
+        assert not classify.may_have_taken_effect(error.value)
+
+
+@pytest.mark.parametrize("others", [0, 1])
+def test_a_client_is_not_told_that_it_has_reached_its_limit(unreachable, others):
+    limiter, started = policies(unreachable, on_store_error="reject").limiter, []
+    local = RateLimiter("local", limit_refresh_period="1s")
+    limits = seawall.Pipeline(*[local] * others, limiter)
+    app = seawall.web.WSGIMiddleware(Script(), seawall.web.Limit(limits))
+    setup_testing_defaults(environ := {})
+
+    list(app(environ, lambda *response: started.extend(response)))
+
+    assert started[0].startswith("503")
+    assert "ratelimit" not in {name.lower() for name, _ in started[1]}
 
 
 def test_allow_admits_everything_but_what_is_forced_open(unreachable):

@@ -54,11 +54,10 @@ class BaseLimiter(Policy[RateLimiterSettings]):
             if self.has_routine_listeners:
                 self.emit(RateLimiterSuccessfulAcquire, reservation.permits)
             return reservation
-        error = self._reject(reservation)
         try:
-            raise reservation.outage_error or error
+            raise self._reject(reservation)
         finally:
-            del error, reservation  # The traceback holds this frame, which must not hold the error.
+            del reservation  # The traceback holds this frame, which must not hold the error.
 
     def _take_at_once(self, key: Hashable, permits: int) -> Reservation | None:
         """Take permits that are free now, if that is quick and passes nobody who waits."""
@@ -100,7 +99,7 @@ class BaseLimiter(Policy[RateLimiterSettings]):
     def _reject(self, reservation: Reservation) -> RequestNotPermitted:
         """Emit the event for a rejected request, and return the error to raise."""
         self.emit(RateLimiterFailedAcquire, reservation.permits)
-        return RequestNotPermitted(
+        return reservation.outage_error or RequestNotPermitted(
             f"{self.title} has no permit for another {describe(reservation.wait)}",
             policy=self.name,
             retry_after=reservation.wait / SECOND,

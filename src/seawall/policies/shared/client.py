@@ -123,7 +123,9 @@ class StoreClient(Member):
         busy = "its store has more requests than it can serve"
         reason = self.monitor.reason if self.is_down else busy
         message = f"{self._policy.title} rejected the call, because {reason}"
-        return error_type(message, policy=self.name, retry_after=RETRY_AFTER)
+        error = error_type(message, policy=self.name, retry_after=RETRY_AFTER)
+        error.__cause__ = StoreUnavailable(reason)
+        return error
 
     def request(
         self, payload: Any = None, max_wait: int = 0, undo: Undo | None = None

@@ -51,7 +51,8 @@ def problem_for(error: BaseException, *, inbound: bool = False) -> Problem:
 
     The status is 504 for a timeout, and otherwise 503. It is 429 only if a rate limiter of incoming
     requests rejected this one: a client is not at fault when the service has used up its own quota
-    with a dependency. Pass `inbound=True` if your own code has applied such a limiter.
+    with a dependency. Pass `inbound=True` if your own code has applied such a limiter. A limiter
+    that rejects a request because its store is unavailable always gives 503.
 
     The response does not name the policy, because names reveal the service's internals. Raises
     `TypeError` for any other error.
@@ -93,6 +94,8 @@ def _status_for(error: BaseException, inbound: bool) -> HTTPStatus | None:
         if isinstance(error, Rejected) or error.__cause__ is None:
             break
         error = error.__cause__
+    if isinstance(error.__cause__, StoreUnavailable):
+        return HTTPStatus.SERVICE_UNAVAILABLE
     is_limit = isinstance(error, RequestNotPermitted) and (inbound or _INBOUND in vars(error))
     return HTTPStatus.TOO_MANY_REQUESTS if is_limit else HTTPStatus.SERVICE_UNAVAILABLE
 

@@ -17,7 +17,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from seawall.core.durations import SECOND, nanos
-from seawall.core.errors import RequestNotPermitted
+from seawall.core.errors import RequestNotPermitted, StoreUnavailable
 from seawall.core.waits import block
 from seawall.policies.limiter.permit_store import QUOTE, Reservation
 from seawall.policies.limiter.quota import Quota
@@ -43,7 +43,8 @@ def for_admitted(quotas: Sequence[Quota], reservations: Sequence[Reservation]) -
 def for_rejected(quotas: Sequence[Quota], error: RequestNotPermitted) -> dict[str, str]:
     """Return the headers for a request that one of `quotas` has rejected with `error`."""
     quota = next((each for each in quotas if each.limiter.name == error.policy), None)
-    if quota is None or error.retry_after is None:
+    is_outage = isinstance(error.__cause__, StoreUnavailable)
+    if quota is None or error.retry_after is None or is_outage:
         return {}
     return _headers([_Status(quota, 0, nanos(error.retry_after))])
 
