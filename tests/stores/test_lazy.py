@@ -7,6 +7,7 @@ import threading
 import time
 from contextlib import closing
 
+import pydantic
 import pytest
 
 import seawall
@@ -197,3 +198,16 @@ def test_a_lazy_store_that_is_down_is_an_outage_at_once():
                 with pytest.raises(seawall.RequestNotPermitted, match="store") as raised:
                     call()
                 assert "secret" not in str(raised.value)
+
+
+@pytest.mark.parametrize(
+    ("kind", "url"),
+    [
+        (pydantic.PostgresDsn, "postgresql+asyncpg://app:secret@127.0.0.1:1/shop"),
+        (pydantic.RedisDsn, "redis://:secret@127.0.0.1:1/0"),
+        (pydantic.SecretStr, "postgresql://app:secret@127.0.0.1:1/shop"),
+    ],
+)
+def test_a_url_may_be_a_value_of_pydantics(kind, url):
+    with seawall.connect(kind(url)) as store, seawall.connect(url) as plain:
+        assert store.description == plain.description

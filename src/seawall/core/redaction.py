@@ -7,7 +7,7 @@ operator can see it. For example, `postgres://app:secret@db` becomes `postgres:/
 import math
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Protocol
 
 from seawall.core.errors import SeawallError
 
@@ -94,3 +94,14 @@ def mask(value: Any, depth: int = 0) -> Any:
 def _is_secret(key: object, value: object) -> bool:
     # A number under such a key is usually a count, as of a model's tokens.
     return not isinstance(value, int | float | None) and bool(_SECRET_KEY.search(str(key)[-20:]))
+
+
+class Secret(Protocol):
+    """A value that hides its text, such as pydantic's `SecretStr`."""
+
+    def get_secret_value(self) -> object: ...
+
+
+def revealed(value: object) -> object:
+    """Return the value inside a `Secret`. Any other value is returned as it is."""
+    return value.get_secret_value() if hasattr(value, "get_secret_value") else value

@@ -8,11 +8,12 @@ import os
 import re
 from collections.abc import Callable
 from functools import partial
-from typing import Protocol, TypeAlias, cast
+from typing import Protocol, TypeAlias, cast, runtime_checkable
 
 from seawall.core.errors import ConfigError
 from seawall.core.extras import needs_extra
 from seawall.core.introspection import class_names
+from seawall.core.redaction import Secret, revealed
 from seawall.core.settings import Integer
 from seawall.stores.base import DEFAULT_NAMESPACE, DEFAULT_POOL_SIZE, Store
 from seawall.stores.lazy import LazyStore, redirectable
@@ -31,7 +32,12 @@ class _SqlAlchemyUrl(Protocol):
     def render_as_string(self, hide_password: bool = ...) -> str: ...
 
 
-_Url: TypeAlias = str | os.PathLike[str] | _SqlAlchemyUrl
+@runtime_checkable
+class _PydanticUrl(Protocol):
+    def unicode_string(self) -> str: ...
+
+
+_Url: TypeAlias = str | os.PathLike[str] | _SqlAlchemyUrl | _PydanticUrl | Secret
 
 
 def connect(
@@ -48,9 +54,9 @@ def connect(
     `SEAWALL_NAMESPACE`, else `default`. A file is opened at once, and a server on first use, so
     that a service can start while its store is down. Without `create`, a missing file is an error.
 
-    `url` may also be SQLAlchemy's `engine.url`, or a function that returns one of these. The
-    function is called when the store is first used, so queues and policies can be declared before
-    the application's settings are loaded.
+    `url` may also be SQLAlchemy's `engine.url`, pydantic's `PostgresDsn`, `RedisDsn` or
+    `SecretStr`, or a function that returns one of these. The function is called when the store is
+    first used, so queues and policies can be declared before the application's settings are loaded.
 
     `pool_size` is the maximum number of pooled PostgreSQL connections. The default is
     `SEAWALL_POOL_SIZE`, else 8. The other engines ignore it.
@@ -68,6 +74,8 @@ def open_store(url: object, namespace: str, create: bool, pool_size: int) -> Sto
         url = os.environ.get("SEAWALL_STORE")
         if not url:
             raise ConfigError(f"no store was given, and SEAWALL_STORE is not set. Give {_FORMS}")
+    if isinstance(url := revealed(url), _PydanticUrl):
+        url = str(url)
     if isinstance(url, os.PathLike):
         return _sqlite(os.fspath(url), namespace, create)
     if "sqlalchemy.URL" in class_names(type(url)):

@@ -1,3 +1,4 @@
+import pydantic
 import pytest
 
 from seawall import ConfigError, Health
@@ -34,6 +35,10 @@ def test_without_the_token_only_the_bare_status_is_readable(operate, registry, g
 
 def test_a_token_that_is_not_ascii_is_just_wrong(registry):
     assert force(Operator("asgi", registry), {"Authorization": b"Bearer \xe9"}) == 401
+
+
+def test_a_token_may_be_a_secret_of_pydantics(registry):
+    assert force(Operator("asgi", registry, token=pydantic.SecretStr(TOKEN)), BEARER) == 200
 
 
 def test_with_no_token_set_nobody_gets_more(operate, registry):
@@ -104,7 +109,8 @@ def test_another_origins_page_is_refused_whatever_its_credentials(
     ("options", "message"),
     [
         ({"token": ""}, "token must be non-empty"),
-        ({"token": b"hunter2"}, "token must be non-empty"),
+        ({"token": b"hunter2"}, "token must be text, not bytes"),
+        ({"token": pydantic.SecretStr(" ")}, "token must be non-empty"),
         ({"token": "hunter2", "read_token": "hunter2"}, "must differ"),
         ({"authorize": True}, "must be a function"),
         ({"store": "postgresql://a:hunter2@127.0.0.1/c"}, "what seawall.connect returns"),

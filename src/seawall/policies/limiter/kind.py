@@ -19,7 +19,7 @@ RATE_LIMITER = PolicyKind(
     measures=(
         *gauges(
             Aggregation.POOL,
-            available_permissions="Permits left. Below 0, future ones are reserved.",
+            available_permissions="Permits left for calls with no key. Below 0, some are owed.",
         ),
         Measure(
             "number_of_waiting_threads", Aggregation.SUM, "waiting_threads", "Calls that wait."

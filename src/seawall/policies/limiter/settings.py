@@ -93,6 +93,8 @@ class RateLimiterKeywords(HealthKeywords, SharedKeywords, total=False):
 class RateLimiterMetrics:
     """A snapshot of a rate limiter, or of one of its keys.
 
+    Each key has its own permits. The limiter's snapshot shows only those of calls with no key.
+
     `available_permissions` is negative when future permits are already reserved. `seconds_to_wait`
     is how long a request for one permit would wait. `number_of_waiting_threads` includes tasks. It
     and `keys` are for the whole limiter.

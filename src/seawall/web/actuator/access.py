@@ -13,6 +13,7 @@ from urllib.parse import urlsplit
 
 from seawall.core.errors import ConfigError
 from seawall.core.log import log
+from seawall.core.redaction import Secret, revealed
 from seawall.core.waits import Steps
 from seawall.web.actuator.messages import Awaited, HTTPError, Request
 
@@ -52,7 +53,10 @@ class Access:
     """Checks a request against the two tokens, and then against the `authorize` function."""
 
     def __init__(
-        self, token: str | None, read_token: str | None, authorize: Authorize | None
+        self,
+        token: str | Secret | None,
+        read_token: str | Secret | None,
+        authorize: Authorize | None,
     ) -> None:
         self._token, self._read_token = (
             _checked_token("token", token),
@@ -116,11 +120,13 @@ class Access:
         raise HTTPError(*UNAUTHORIZED)
 
 
-def _checked_token(name: str, token: str | None) -> bytes | None:
+def _checked_token(name: str, token: object) -> bytes | None:
     if token is None:
         return None
+    if not isinstance(token := revealed(token), str):
+        raise ConfigError(f"{name} must be text, not {type(token).__name__}")
     # A secret that is read from a file usually ends in a line break, which no header can hold.
-    if not isinstance(token, str) or not token.strip() or not token.isascii():
+    if not token.strip() or not token.isascii():
         raise ConfigError(f"{name} must be non-empty ASCII text")
     return token.strip().encode()
 
