@@ -18,6 +18,7 @@ WORDS = ["one ", "two ", "three"]
 class Step:
     """A stream sends `events` events, or all, and `then` ends, or does "cut", "error" or "hang".
 
+    With "eof" it ends cleanly, but without `[DONE]`. With "ping" it sends pings until it is left.
     Any other reply can be cut or hang before it starts. `body` replaces the reply, or the events.
     """
 
@@ -72,10 +73,18 @@ class _Handler(BaseHTTPRequestHandler):
         elif step.then:
             self._break(step)
         else:
-            reply = step.body or (reply_for(self.path) if step.status == 200 else _ERROR)
-            content = json.dumps(reply).encode()
-            self._start(step, "application/json", {"Content-Length": str(len(content))})
-            self.wfile.write(content)
+            self._reply(step)
+
+    def do_GET(self):
+        self.server.requests.append(None)
+        step = self.server.script.pop(0)
+        return self._stream(step, step.body) if "stream=true" in self.path else self._reply(step)
+
+    def _reply(self, step):
+        reply = step.body or (reply_for(self.path) if step.status == 200 else _ERROR)
+        content = json.dumps(reply).encode()
+        self._start(step, "application/json", {"Content-Length": str(len(content))})
+        self.wfile.write(content)
 
     def _read_body(self):
         if "Content-Length" in self.headers:
@@ -99,7 +108,9 @@ class _Handler(BaseHTTPRequestHandler):
             self._chunk(f"{name}data: {json.dumps(event)}\n\n")
         if step.then in ("cut", "hang"):
             return self._break(step)
-        if "completions" in self.path:
+        while step.then == "ping" and not self.release.wait(0.01):
+            self._chunk("event: ping\ndata: {}\n\n" if "/messages" in self.path else ": ping\n\n")
+        if "completions" in self.path and step.then != "eof":
             self._chunk("data: [DONE]\n\n")
         self._chunk("")
 

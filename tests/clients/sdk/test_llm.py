@@ -11,7 +11,8 @@ import pydantic
 import pytest
 
 import seawall
-from seawall.clients.sdk.llm_responses import is_opening
+from seawall.clients.sdk.llm_events import is_opening
+from tests.support.calls import eventually
 from tests.support.llm_drivers import REQUEST
 from tests.support.llm_server import Step
 
@@ -236,8 +237,73 @@ def test_a_stream_is_retried_after_events_that_only_open_it(llm, provider, retry
     provider.script = [Step(events=1, then="error"), Step(events=2, then="cut")]
     assert (kinds(), len(provider.requests)) == (whole, 4)
 
-    provider.script = [Step(events=2)]
-    assert kinds() == ["message_start", "content_block_start"] == whole[:2]
+    provider.script = [Step(events=2, then="eof")]
+    assert (kinds(), len(provider.requests)) == (whole, 6)
+
+
+def test_a_stream_that_ends_too_early_has_failed(llm, provider, retry, breaker, outcomes):
+    llm.protect(retry, breaker)
+    provider.script = [Step(events=0, then="eof")]
+    assert (llm.text(llm.create(stream=True)), outcomes()) == (TEXT, (1, 1))
+
+    provider.script = [Step(events=-1, then="eof")]
+    with pytest.raises(llm.sdk.APIConnectionError, match="before the reply was complete"):
+        llm.text(llm.create(stream=True))
+    assert (len(provider.requests), outcomes()) == (3, (1, 2))
+
+
+@OPENAI
+@pytest.mark.parametrize(
+    ("reasons", "then", "is_complete"),
+    [
+        ([None], None, True),
+        (["length"], "eof", True),
+        (["stop", "stop"], "eof", True),
+        (["stop", None], "eof", False),
+    ],
+)
+def test_a_chat_is_complete_with_done_or_with_every_finish_reason(
+    llm, provider, breaker, outcomes, reasons, then, is_complete
+):
+    choices = [
+        {"index": index, "delta": {"content": "Hi"}, "finish_reason": reason}
+        for index, reason in enumerate(reasons)
+    ]
+    provider.script = [Step(body=[{"choices": [each]} for each in choices], then=then)]
+    llm.protect(breaker)
+
+    with suppress(llm.sdk.APIConnectionError):
+        llm.text(llm.create(stream=True))
+    assert outcomes() == ((1, 0) if is_complete else (0, 1))
+
+
+@pytest.mark.parametrize("inline", [False, True])
+def test_pings_do_not_extend_the_wait_for_content(llm, provider, breaker, outcomes, clock, inline):
+    provider.script = [Step(events=0, then="ping")]
+    responses = []
+
+    def use_up_the_time(response):
+        responses.append(response)
+        clock.advance(60)
+        return asyncio.sleep(0) if llm.is_async else None
+
+    llm.protect(breaker, seawall.TimeLimiter("a", timeout_duration=60, inline=inline, clock=clock))
+    llm.client._client.event_hooks["response"].append(use_up_the_time)
+
+    with pytest.raises(seawall.TimeLimitExceeded):
+        llm.create(stream=True)
+    eventually(lambda: responses[0].is_closed)
+    assert outcomes() == (0, 1)
+
+
+def test_a_stream_outlasts_the_time_limit_once_its_content_has_begun(llm, provider, retry, clock):
+    provider.script = [Step(events=0, then="eof"), Step(events=0, then="error")]
+    llm.protect(retry, seawall.TimeLimiter("a", timeout_duration=60, clock=clock))
+    stream = llm.create(stream=True)
+    assert len(provider.requests) == 3
+
+    clock.advance(61)
+    assert llm.text(stream) == TEXT
 
 
 @pytest.mark.parametrize(

@@ -63,19 +63,82 @@ def test_the_last_failure_is_the_sdks_error(llm, provider, bulkhead, is_held):
 
 
 @pytest.mark.parametrize(
-    "events",
+    ("events", "has_failed"),
     [
-        [*OPENING, failed("invalid_prompt")],
-        [*OPENING, WORD, failed("server_error")],
-        [failed("server_error", background=True)],
+        ([*OPENING, failed("invalid_prompt")], False),
+        ([*OPENING, WORD, failed("invalid_prompt")], False),
+        ([*OPENING, WORD, {"type": "response.incomplete", "response": {}}], False),
+        ([*OPENING, WORD, failed("server_error")], True),
+        ([*OPENING, WORD, failed(None)], True),
+        ([*OPENING, WORD, {"type": "error", "code": "server_error"}, failed("server_error")], True),
+        ([failed("server_error", background=True)], True),
     ],
-    ids=["not transient", "after content", "background"],
+    ids=["own fault", "own fault later", "incomplete", "later", "no code", "twice", "background"],
 )
-def test_any_other_failure_stays_an_event(llm, provider, retry, events):
-    llm.protect(retry)
+def test_any_other_failure_stays_an_event(
+    llm, provider, retry, breaker, outcomes, events, has_failed
+):
+    llm.protect(retry, breaker, fallback=lambda error, request: [])
     provider.script = [Step(body=events)]
 
     assert (kinds(llm), len(provider.requests)) == ([each["type"] for each in events], 1)
+    assert outcomes() == ((0, 1) if has_failed else (1, 0))
+
+
+def test_a_failure_counts_if_the_caller_stops_at_its_event(llm, provider, breaker, outcomes):
+    llm.protect(breaker)
+    provider.script = [Step(body=[WORD, failed("server_error")], then="hang")]
+    stream = llm.run(llm.client.responses.create(model="model", input="Hi", stream=True))
+
+    assert [llm.next(stream).type for _ in range(2)] == [WORD["type"], "response.failed"]
+    llm.run(stream.close())
+    assert (outcomes(), stream.response.is_closed) == ((0, 1), True)
+
+
+def test_a_stream_with_no_final_event_has_failed(llm, provider, retry, breaker, outcomes):
+    llm.protect(retry, breaker)
+    provider.script = [Step(body=OPENING), Step(body=[*OPENING, WORD])]
+
+    with pytest.raises(llm.sdk.APIConnectionError):
+        kinds(llm)
+    assert outcomes() == (0, 2)
+
+
+def failed_reply(code):
+    return Step(body={**reply_for("/responses"), **failed(code, status="failed")["response"]})
+
+
+@pytest.mark.parametrize("is_raw", [False, True])
+@pytest.mark.parametrize(("code", "expected"), [("server_error", (0, 3)), ("bio_policy", (1, 0))])
+def test_the_caller_gets_a_failed_reply_and_the_policies_judge_its_code(
+    llm, provider, retry, breaker, outcomes, code, expected, is_raw
+):
+    llm.protect(retry, breaker)
+    provider.script = [failed_reply(code)] * 3
+    responses = llm.client.responses.with_raw_response if is_raw else llm.client.responses
+
+    reply = llm.run(responses.create(model="model", input="Hi"))
+
+    assert ((reply.parse() if is_raw else reply).error.code, outcomes()) == (code, expected)
+
+
+def test_a_failed_reply_fails_over(llm, provider):
+    fail_over(llm, "responses")
+    provider.script = [failed_reply("rate_limit_exceeded")]
+
+    assert llm.run(llm.client.responses.create(model="model", input="Hi")).status == "completed"
+
+
+def test_retrieving_a_response_that_has_failed_is_a_success(llm, provider, breaker, outcomes):
+    llm.protect(breaker)
+    events = [[failed("server_error")], [WORD]]
+    provider.script = [failed_reply("server_error"), *(Step(body=each) for each in events)]
+
+    assert llm.run(llm.client.responses.retrieve("id-1")).status == "failed"
+    for (event,) in events:
+        stream = llm.run(llm.client.responses.retrieve("id-1", stream=True))
+        assert (llm.next(stream).type, llm.next(stream)) == (event["type"], None)
+    assert outcomes() == (3, 0)
 
 
 @pytest.mark.parametrize("options", [{}, {"encoding_format": "base64"}])

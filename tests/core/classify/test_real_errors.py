@@ -179,9 +179,9 @@ class TestSdks:
         ("sdk", "kind", "expected"),
         [
             ("anthropic", "overloaded_error", TRANSIENT),
-            ("anthropic", "invalid_request_error", NEITHER),
+            ("anthropic", "invalid_request_error", DEFINITE),
             ("openai", "server_error", TRANSIENT),
-            ("openai", "invalid_request_error", NEITHER),
+            ("openai", "invalid_request_error", DEFINITE),
         ],
     )
     def test_an_error_in_the_middle_of_a_stream(self, sdk, kind, expected):

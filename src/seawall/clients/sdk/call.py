@@ -39,6 +39,8 @@ class SdkCall(Repeatable):
     is_stream_closed = False
     #: Whether the caller has read to its end, or to its error.
     has_stream_ended = False
+    #: Whether the caller has got an item that reports a failure.
+    has_stream_failed = False
     # Whether the server may still work on an attempt that the client has stopped waiting for.
     _is_unanswered = False
     _providers_limit: TokenLimit | None = None
@@ -64,9 +66,6 @@ class SdkCall(Repeatable):
     def sdk_would_retry(self, error: Exception) -> bool | None:
         """Return the SDK's own decision on `error`, or `None` to go by its classification."""
         return None
-
-    def check_empty_stream(self, last: Any) -> None:
-        """Raise if a stream with no content has failed. `last` is its last item."""
 
     def repeats_unanswered(self) -> bool:
         """Whether the request may be repeated while the server may still work on an attempt."""

@@ -23,10 +23,11 @@ from seawall.clients.request import shorter, unguarded
 from seawall.clients.sdk import aws_operations
 from seawall.clients.sdk.aws_bodies import watch_body
 from seawall.clients.sdk.call import SdkCall, is_file
+from seawall.clients.sdk.items import ItemJudge, Items
 from seawall.clients.sdk.open_results import Hold, OpenResult
 from seawall.clients.sdk.protection import Protection
 from seawall.clients.sdk.request import SdkRequest, Usage
-from seawall.clients.sdk.streams import Items, SdkStream
+from seawall.clients.sdk.streams import SdkStream
 from seawall.core import classify
 from seawall.core.errors import ConfigError
 
@@ -117,7 +118,7 @@ class _AwsCall(SdkCall):
             if isinstance(value, StreamingBody) and reply.get("ContentLength") != 0:
                 return OpenResult((reply, value), value.close)
             if isinstance(value, EventStream):
-                events = _Events(self, value, usage, value.close, record)
+                events = _Events(self, value, usage, value.close, ItemJudge(record))
                 events._reply, events._member = reply, member
                 return events
         usage.has_ended = True

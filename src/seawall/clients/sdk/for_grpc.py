@@ -10,10 +10,11 @@ from typing import Any, Self
 import grpc
 
 from seawall.clients.sdk.grpc_calls import GrpcCall, Method, check_no_tokens
+from seawall.clients.sdk.items import Items
 from seawall.clients.sdk.open_results import Hold, OpenResult
 from seawall.clients.sdk.protection import Protection
 from seawall.clients.sdk.request import Usage
-from seawall.clients.sdk.streams import Items, SdkStream
+from seawall.clients.sdk.streams import SdkStream
 
 _OPTIONS = ("timeout", "metadata", "credentials", "wait_for_ready", "compression")
 

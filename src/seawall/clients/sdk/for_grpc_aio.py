@@ -10,10 +10,11 @@ from typing import Any
 from seawall.clients.sdk.call import AsyncSdkCall
 from seawall.clients.sdk.grpc_aio_unary import UnaryCall, UnaryMethod
 from seawall.clients.sdk.grpc_calls import GrpcCall, Method, check_no_tokens
+from seawall.clients.sdk.items import AsyncItems
 from seawall.clients.sdk.open_results import AsyncOpenResult, Hold
 from seawall.clients.sdk.protection import Protection
 from seawall.clients.sdk.request import Usage
-from seawall.clients.sdk.streams import AsyncItems, AsyncSdkStream
+from seawall.clients.sdk.streams import AsyncSdkStream
 from seawall.core.unfinished import start_in_background
 
 _STREAMING_KINDS = ("unary_stream", "stream_unary", "stream_stream")

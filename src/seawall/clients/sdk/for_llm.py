@@ -8,24 +8,20 @@ Neither SDK has a hook outside its retry loop.
 import copy
 import inspect
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
 from seawall.clients.request import shorter
 from seawall.clients.sdk import llm_usage
 from seawall.clients.sdk.call import AsyncSdkCall, SdkCall, is_file
-from seawall.clients.sdk.llm_responses import (
-    AsyncLlmStream,
-    LlmStream,
-    failure_in,
-    is_opening,
-    watch_body,
-)
+from seawall.clients.sdk.items import AsyncItems, Items
+from seawall.clients.sdk.llm_events import EventJudge, check_reply, failed_reply, json_of
+from seawall.clients.sdk.llm_responses import AsyncLlmStream, LlmStream, watch_body
 from seawall.clients.sdk.open_results import AsyncOpenResult, Hold, OpenResult
 from seawall.clients.sdk.protection import Protection
 from seawall.clients.sdk.request import LlmRequest, Usage
-from seawall.clients.sdk.streams import AsyncItems, Items
-from seawall.core import classify
+from seawall.core import classify, deadline
 
 _TIMEOUTS = ("connect", "read", "write", "pool")
 _RAW_RESPONSE = "X-Stainless-Raw-Response"
@@ -42,7 +38,11 @@ def install(client: Any, protection: Protection, library: Any) -> Any:
     def request(self: Any, cast_to: Any, options: Any, **keywords: Any) -> Any:
         options = base._copy_and_prepare(self, options) if prepares else options
         call = _LlmCall(protection, library, self, base, cast_to, options, keywords)
-        result = call.run()
+        try:
+            result = call.run()
+        except library.APIError as error:
+            if (result := failed_reply(error)) is None:
+                raise
         if isinstance(result, OpenResult):
             raw, response = (hold := Hold(result)).start()
             watch_body(response, hold)
@@ -52,7 +52,11 @@ def install(client: Any, protection: Protection, library: Any) -> Any:
     async def request_async(self: Any, cast_to: Any, options: Any, **keywords: Any) -> Any:
         options = await base._copy_and_prepare(self, options) if prepares else options
         call = _AsyncLlmCall(protection, library, self, base, cast_to, options, keywords)
-        result = await call.run()
+        try:
+            result = await call.run()
+        except library.APIError as error:
+            if (result := failed_reply(error)) is None:
+                raise
         if isinstance(result, AsyncOpenResult):
             raw, response = await (hold := Hold(result)).start_async()
             watch_body(response, hold)
@@ -155,7 +159,15 @@ class _LlmCall(SdkCall):
             raise
         finally:
             _RESPONSES.reset(token)
-        return self._outcome(result, responses, usage)
+        result = self._outcome(result, responses, usage)
+        if seconds is not None and isinstance(result, Items):
+            try:
+                with _within_deadline(result):
+                    result._read_ahead()
+            except BaseException:
+                result.close()
+                raise
+        return result
 
     def may_repeat(self) -> bool:
         return not self.request._is_out_of_tokens and super().may_repeat()
@@ -169,14 +181,6 @@ class _LlmCall(SdkCall):
         if self._is_sent_once or asked == "false":
             return False
         return True if asked == "true" or classify.status_of(error) == 409 else None
-
-    def check_empty_stream(self, last: Any) -> None:
-        # The SDK yields these failures as events, which no policy would notice.
-        if (body := failure_in(last)) is not None:
-            message = body["message"] or "The response failed"
-            error = self._library.APIError(message, self.stream.response.request, body=body)
-            if classify.is_transient(error):
-                raise error from None
 
     def _seawall_finish_fallback(self, result: Any) -> Any:
         """Do for a fallback's reply what the SDK does for its own, as in `parse`.
@@ -210,14 +214,22 @@ class _LlmCall(SdkCall):
             result, (library.Stream, library.AsyncStream)
         ):
             keep = llm_usage.StreamUsage(self._hides_usage) if is_metered else None
-            return self.items_class(self, result, usage, result.close, keep, is_opening)
+            judge = EventJudge(library, self._posted_to(), result, keep)
+            return self.items_class(self, result, usage, result.close, judge)
         if response is not None and not response.is_closed:
             return self._open_result(result, response)
         usage.has_ended = True
         if is_metered:
             reported = getattr(result, "usage", None)
-            usage.tokens = llm_usage.tokens_in(reported or _usage_in_body(response))
+            usage.tokens = llm_usage.tokens_in(reported or json_of(response).get("usage"))
+        is_response = self.request.operation.endswith("/responses")
+        if is_response and response is not None and self._posted_to():
+            check_reply(library, result, response)
         return result
+
+    def _posted_to(self) -> str:
+        """Return the path if the request is a POST, and otherwise an empty string."""
+        return self.request.operation if self._options.method.lower() == "post" else ""
 
     def _open_result(self, result: Any, response: Any) -> Any:
         return OpenResult((result, response), response.close)
@@ -229,7 +241,7 @@ class _LlmCall(SdkCall):
         response = responses[-1] if responses else self._response_in(error)
         if self.request._estimate is not None and response is not None:
             usage.remaining = llm_usage.remaining_in(response.headers)
-            usage.tokens = llm_usage.tokens_in(_usage_in_body(response))
+            usage.tokens = llm_usage.tokens_in(json_of(response).get("usage"))
 
 
 class _AsyncLlmCall(AsyncSdkCall, _LlmCall):
@@ -250,10 +262,32 @@ class _AsyncLlmCall(AsyncSdkCall, _LlmCall):
                 _RESPONSES.reset(token)
             except ValueError:
                 pass
-        return self._outcome(result, responses, usage)
+        result = self._outcome(result, responses, usage)
+        if seconds is not None and isinstance(result, AsyncItems):
+            try:
+                with _within_deadline(result):
+                    await result._read_ahead()
+            except BaseException:
+                await result.aclose()
+                raise
+        return result
 
     def _open_result(self, result: Any, response: Any) -> Any:
         return AsyncOpenResult((result, response), response.aclose)
+
+
+@contextmanager
+def _within_deadline(items: Any) -> Iterator[None]:
+    """End the reads of a stream in this block at the deadline, even if the provider sends pings.
+
+    Under a time limit, an attempt waits for the stream's content, so that the limit covers that.
+    """
+    decoder = items._judge.decoder
+    decoder.limit = deadline.current()
+    try:
+        yield
+    finally:
+        decoder.limit = None
 
 
 def _changed(options: Any, **fields: Any) -> Any:
@@ -262,13 +296,6 @@ def _changed(options: Any, **fields: Any) -> Any:
     for name, value in fields.items():
         setattr(options, name, value)
     return options
-
-
-def _usage_in_body(response: Any) -> object:
-    try:
-        return response.json()["usage"]
-    except Exception:  # There is no response, or it is not JSON, or it has no usage.
-        return None
 
 
 def _files_of(options: Any) -> Iterator[Any]:

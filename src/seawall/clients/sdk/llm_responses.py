@@ -1,4 +1,4 @@
-"""Tells the policies when an LLM's reply has begun, and when its response is closed or breaks."""
+"""The streams and response bodies of a protected LLM client, which report how they end."""
 
 import functools
 from collections.abc import AsyncIterator, Iterator
@@ -7,46 +7,6 @@ from typing import Any
 
 from seawall.clients.sdk.open_results import Hold
 from seawall.clients.sdk.streams import AsyncSdkStream, SdkStream
-
-_WITHOUT_CONTENT = frozenset(
-    ("message_start", "response.created", "response.in_progress", "response.failed", "error")
-)
-
-
-def is_opening(event: Any) -> bool:
-    """Whether a stream's event only announces the reply or its failure, and has no content."""
-    fields = getattr(event, "__dict__", {})  # A pydantic model is slow to report a missing field.
-    kind = fields.get("type")
-    if kind is None:
-        choices = fields.get("choices")
-        return isinstance(choices, list) and all(map(_has_only_a_role, choices))
-    if kind == "content_block_start":
-        return getattr(fields.get("content_block"), "text", None) == ""
-    if kind in _WITHOUT_CONTENT:
-        # A background response outlives its stream, so the caller needs its id and its end.
-        return "response" not in fields or not getattr(fields["response"], "background", False)
-    if kind == "response.output_item.added":
-        item: Any = fields.get("item")
-        return getattr(item, "type", None) == "message" and not item.content
-    return kind == "response.content_part.added" and getattr(fields.get("part"), "text", None) == ""
-
-
-def failure_in(event: Any) -> dict[str, Any] | None:
-    """Return the code and message of an event with which the Responses API reports a failure."""
-    kind = getattr(event, "type", None)
-    if kind not in ("response.failed", "error"):
-        return None
-    error = event if kind == "error" else getattr(event.response, "error", None)
-    return {name: getattr(error, name, None) for name in ("code", "message")}
-
-
-def _has_only_a_role(choice: Any) -> bool:
-    delta: Any = getattr(choice, "delta", None)
-    if not hasattr(delta, "model_extra") or delta.content or choice.finish_reason:
-        return False
-    # The extra fields are those that the SDK does not know, such as a provider's reasoning.
-    fields = {**vars(delta), **(delta.model_extra or {}), "role": None}
-    return not any(fields.values())
 
 
 class LlmStream(SdkStream):

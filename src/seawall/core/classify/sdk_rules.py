@@ -39,6 +39,9 @@ _STREAM_ERRORS = {
     "overloaded_error": THROTTLED,
     "rate_limit_error": THROTTLED,
     "rate_limit_exceeded": THROTTLED,
+    "server_is_overloaded": THROTTLED,
+    "vector_store_timeout": TRANSIENT,
+    "invalid_request_error": DEFINITE,
 }
 
 # In lower case, because event streams spell them differently. Most come with a 400.
