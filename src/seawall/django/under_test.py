@@ -39,7 +39,7 @@ _test_connections: dict[str, SharedConnection] = {}
 _destroyed: set[str] = set()
 #: The stores that may have their own connections to a test database.
 open_stores: WeakSet[LazyStore] = WeakSet()
-# A connection has one stack of `atomic()` blocks, so the jobs that borrow it take turns.
+# A connection has one stack of savepoints, so the jobs that borrow it take turns.
 _one_job = threading.RLock()
 
 
@@ -89,10 +89,8 @@ def store_for(alias: str, namespace: str) -> Store | None:
 
 
 def is_in_atomic(alias: str) -> bool:
-    """Whether the test's connection is in an `atomic()` block other than those of `TestCase`."""
-    known = _test_connections.get(alias)
-    blocks = [] if known is None else known.connection.atomic_blocks
-    return not all(each._from_testcase for each in blocks)
+    """Whether the test or its job is in an `atomic()` block other than those of `TestCase`."""
+    return (known := _test_connections.get(alias)) is not None and known.is_in_atomic
 
 
 def store_for_policies() -> Store:

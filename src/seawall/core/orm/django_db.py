@@ -29,8 +29,9 @@ class _ConnectBlocker:
     def __call__(self) -> NoReturn:
         raise_outside_transaction(
             f"the database {self._alias!r} was used on one of seawall's threads, outside the "
-            "atomic() block of the caller. Give the time limiter inline=True, use a Bulkhead in "
-            "place of a thread pool, or move the query out of the guarded function."
+            "atomic() block of the caller or of its TestCase. Give the time limiter inline=True, "
+            "use a Bulkhead in place of a thread pool, or move the query out of the guarded "
+            "function."
         )
 
 
@@ -103,6 +104,8 @@ def _is_in_transaction(connection: Any) -> bool:
     return bool(
         connection.in_atomic_block
         or (connection.connection is not None and not connection.autocommit)
+        # A job that has borrowed the connection of a `TestCase`.
+        or getattr(connection, "in_test_transaction", False)
         # This thread is itself running a call for which the database is blocked.
         or isinstance(connection.connect, _ConnectBlocker)
     )
