@@ -1,11 +1,20 @@
 """The shared-state protocol, on every store."""
 
+import os
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from seawall.core.clock import SYSTEM_CLOCK
 from seawall.core.durations import SECOND
-from seawall.core.shared_state import AlgorithmCode, LimiterOp, LimitSpec, OpCode, SharedRecord
+from seawall.core.shared_state import (
+    AlgorithmCode,
+    LimiterOp,
+    LimitSpec,
+    OpCode,
+    PermitClaim,
+    SharedRecord,
+)
 from seawall.stores.base import IncompatibleStore
 from seawall.stores.sqlite import SqliteStore
 from tests.support.servers import until
@@ -121,3 +130,95 @@ def test_each_operation_of_a_long_batch_is_applied_once_and_in_order(store):
 
     assert [each.permits for each in results] == [1] * 150 + [0] * 51
     assert [each.available for each in results[:150]] == list(reversed(range(150)))
+
+
+SPEC = LimitSpec("m", AlgorithmCode.SLIDING_LOG, 2, 60 * MINUTE, 1000)
+ONE = LimiterOp("a", OpCode.RESERVE, 1)
+CLAIM = PermitClaim("db", "me", 0, 1, False, 1, MINUTE)
+
+
+def test_each_write_shows_that_the_store_answers(store):
+    shared = store.shared
+    writes = [
+        lambda: shared.apply_limiter_ops(SPEC, [ONE], TIMEOUT),
+        lambda: shared.reserve_at_once(SPEC, ONE, TIMEOUT) or put(shared, "a", "x"),
+        lambda: shared.lease_permits(CLAIM, TIMEOUT),
+        lambda: shared.heartbeat([("g", "me")], MINUTE, TIMEOUT),
+    ]
+    assert shared.answered_at == 0
+
+    for write in [lambda: texts(shared), *writes]:
+        before = SYSTEM_CLOCK.now()
+        write()
+        assert before < shared.answered_at <= shared.active_at() <= SYSTEM_CLOCK.now()
+
+
+@on("sqlite")
+@pytest.mark.parametrize(("written", "active"), [(-1, 0), (0, 0), (4, 4), (10, 10), (11, 0)])
+def test_sqlite_is_active_when_any_process_last_wrote_to_it(store, local_clock, written, active):
+    put(store.shared, "a", "x")
+    start = local_clock.now()
+    local_clock.advance(10)
+
+    os.utime(f"{store.path}-wal", ns=(start + written * SECOND,) * 2)
+
+    assert store.shared.active_at() == start + active * SECOND
+
+
+@on("sqlite")
+def test_in_sql_a_decision_is_one_read_and_one_write_and_a_rejection_only_reads(trace, frozen):
+    def statements_of(method, *arguments):
+        trace.statements.clear()
+        method(*arguments, TIMEOUT)
+        return [each.split()[0] for each in trace.statements]
+
+    apply, lease = frozen.shared.apply_limiter_ops, frozen.shared.lease_permits
+    assert frozen.shared.clock is frozen.store.clock
+    apply(SPEC, [ONE], TIMEOUT)
+
+    assert statements_of(apply, SPEC, [ONE]) == ["SELECT", "INSERT"]
+    assert statements_of(apply, SPEC, [ONE]) == ["SELECT"]
+    assert statements_of(apply, SPEC, [ONE._replace(key="b")]) == ["SELECT", "INSERT"]
+    # Neither of these can add a key to a full limiter, so they need no count.
+    full = SPEC._replace(max_keys=1)
+    assert statements_of(apply, full, [ONE._replace(key="")]) == ["SELECT", "INSERT"]
+    assert statements_of(apply, full, [LimiterOp("c", OpCode.READ)]) == ["SELECT"]
+    assert statements_of(lease, CLAIM) == ["SELECT", "INSERT"]
+    assert statements_of(lease, CLAIM._replace(held=1, wanted=0)) == ["SELECT"]
+    assert statements_of(lease, CLAIM._replace(holder="other")) == ["SELECT"]
+
+
+@on("sqlite")
+def test_a_record_written_just_after_a_reader_took_the_time_is_no_clock_step(frozen):
+    start = frozen.now
+    frozen.shared.apply_limiter_ops(SPEC, [ONE._replace(key="older")], TIMEOUT)
+    frozen.advance(2)
+    frozen.shared.apply_limiter_ops(SPEC, [ONE], TIMEOUT)
+    times = iter([start + 1])
+    frozen.store.clock.wall = lambda: next(times, start + 3) * 1000
+
+    results = frozen.shared.apply_limiter_ops(SPEC, [ONE, ONE._replace(key="older")], TIMEOUT)
+
+    assert [each.now for each in results] == [start + 3] * 2
+
+
+@on("sqlite")
+def test_an_op_or_a_claim_that_lost_a_race_has_no_result(site, store, monkeypatch):
+    rival, swap = site.connect().shared, store.shared.compare_and_swap
+
+    def after_the_rival(*arguments):
+        rival.apply_limiter_ops(SPEC, [ONE], TIMEOUT)
+        if arguments[0] == "bulkheads":
+            assert rival.lease_permits(CLAIM._replace(holder="rival"), TIMEOUT) == (1, 1)
+        return swap(*arguments)
+
+    monkeypatch.setattr(store.shared, "compare_and_swap", after_the_rival)
+
+    lost, won = store.shared.apply_limiter_ops(SPEC, [ONE, ONE._replace(key="b")], TIMEOUT)
+    assert (lost, won.permits, store.shared.lease_permits(CLAIM, TIMEOUT)) == (None, 1, None)
+
+
+def test_a_record_can_be_the_first_use_of_a_store(store):
+    store.shared.put("things", "a", SharedRecord("first", 2**52), TIMEOUT)
+
+    assert texts(store.shared) == {"a": "first"}

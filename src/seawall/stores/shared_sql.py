@@ -242,8 +242,9 @@ class SqlSharedState(SharedState):
         records: Mapping[str, SharedRecord],
         timeout: int,
     ) -> set[str]:
+        store = self._ready(timeout)
         self._sweep_if_due(timeout)
-        written = self._store.execute(*self._swap(collection, seen, records), timeout=timeout)
+        written = store.execute(*self._swap(collection, seen, records), timeout=timeout)
         self.answered_at = SYSTEM_CLOCK.now()
         return {name for (name,) in written}
 
