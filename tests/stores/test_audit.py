@@ -12,15 +12,19 @@ from click.testing import CliRunner
 import seawall
 from seawall import audit_trail
 from seawall.cli import main
-from seawall.core.audit import acting_from
+from seawall.core.audit import Actor, AuditQuery, NewEntry, acting_from
+from seawall.core.audit.actors import Bulk
 from seawall.policies.overrides import fleet_status, release_override, set_override, storage
 from seawall.stores import audit_sql
 from seawall.stores.redis import audit as audit_redis
 from seawall.testing import isolated_store
 from seawall.work.jobs.actions import apply_to_jobs
 from tests.support.fleet import fleet
+from tests.support.stores import on
 
 ROUNDS = 5
+TIMEOUT = 30 * 10**9
+ENTRY = NewEntry(Actor("ada", "", "cli", None), "cancel", "job", "mail")
 # Each line is an action. Both processes wait for the same moment, and then do it.
 RACER = """
     from seawall.policies.overrides import release_override, set_override
@@ -292,3 +296,117 @@ def test_an_entry_is_kept_for_400_days():
         queue.resume()
 
         assert [each.action for each in audit_trail(store)] == ["resume", "pause"]
+
+
+def record(store, names, entry=ENTRY):
+    """Writes an entry for each name, as one action."""
+    subjects = "SELECT name, 'id' AS id FROM {each names(name TEXT)} AS n"
+    write = audit_sql.record_each(entry, subjects, {"names": [(name,) for name in names]})
+    store.ensure(audit_sql.SCHEMA)
+    store.batch(write.statements)
+
+
+def count_rows(store):
+    return store.read("SELECT count(*) FROM {audit}")[0][0]
+
+
+@on("sqlite")
+def test_sql_keeps_20000_of_a_group_and_deletes_up_to_2000_at_a_time(store):
+    record(store, ["mail"] * 22_001)
+    assert count_rows(store) == 20_001
+    record(store, ["mail"])
+    assert count_rows(store) == 20_000
+    assert (len(audit_trail(store)), audit_trail(store, limit=1)[0].number) == (50, 22_002)
+
+
+@on("sqlite")
+def test_each_action_deletes_a_few_entries_that_are_too_old(frozen):
+    record(frozen.store, ["mail"] * 30)
+    frozen.advance(400 * 86_400 * 10**6)
+
+    for left in (30 - 21 + 1, 2):
+        record(frozen.store, ["mail"])
+        assert count_rows(frozen.store) == left
+
+
+@on("redis")
+def test_redis_keeps_1000_of_a_group_and_finds_an_entry_behind_them(store):
+    store.add_audit(ENTRY._replace(action="pause", kind="queue"), None, TIMEOUT)
+    for number in range(1001):
+        store.add_audit(ENTRY._replace(id=str(number)), None, TIMEOUT)
+
+    assert [each.action for each in audit_trail(store, kind="queue")] == ["pause"]
+    assert [len(audit_trail(store, id=id)) for id in "01"] == [0, 1]
+    assert [each.id for each in audit_trail(store, kind="job", limit=2)] == ["1000", "999"]
+
+
+@pytest.mark.parametrize(
+    ("query", "total", "sizes"),
+    [
+        (AuditQuery(limit=5), 2500, [5]),
+        (AuditQuery(kind="job", limit=1000), 2500, [1000]),
+        (AuditQuery(kind="run"), 2500, [1000] * 3),
+        (AuditQuery(kind="run"), 999, [1000]),
+    ],
+)
+def test_redis_is_asked_for_no_more_pages_than_a_query_needs(query, total, sizes):
+    asked, fields = [], json.dumps(ENTRY.fields())
+
+    def run_script(arguments):
+        before, size, _ = map(int, arguments)
+        asked.append(size)
+        return [f"[{n}, 0, {fields}]" for n in range(min(before - 1, total), 0, -1)[:size]]
+
+    audit_redis.read(query, run_script)
+
+    assert asked == sizes
+
+
+@pytest.mark.parametrize(
+    ("batches", "listed"),
+    [
+        ([""], []),
+        (["a"], [("a", 1)]),
+        (["a", "", "aa"], [("a", 3)]),
+        (["ab"], [("", 2)]),
+        (["a", "b"], [("", 2)]),
+        (["ab", "a"], [("", 3)]),
+    ],
+)
+@on("sqlite")
+def test_a_bulk_action_has_a_name_only_if_all_its_objects_share_it(store, batches, listed):
+    record(store, ["other"])
+    for names in batches:
+        record(store, names, ENTRY._replace(actor=ENTRY.actor._replace(bulk=Bulk("token", {}))))
+
+    assert [(each.name, each.count) for each in audit_trail(store)] == [*listed, ("other", 1)]
+
+
+@on("sqlite")
+@pytest.mark.parametrize(
+    ("query", "index", "count"),
+    [
+        (AuditQuery(), "audit_listed", 2),
+        (AuditQuery(only_notable=True), "audit_notable", 1),
+        (AuditQuery(kind="job", name="mail"), "audit_by_name", 2),
+        (AuditQuery(id="id"), "audit_by_id", 2),
+        (AuditQuery(kind="job", name="mail", id="id"), "audit_by_id", 2),
+    ],
+)
+def test_each_kind_of_query_has_an_index(trace, store, query, index, count):
+    record(store, ["mail"])
+    record(store, ["mail"], ENTRY._replace(actor=Actor("app", "", "code", None)))
+
+    assert len(store.shared.read_audit(query, TIMEOUT)) == count
+
+    with closing(sqlite3.connect(store.path)) as db:
+        [(*_, plan)] = db.execute(f"EXPLAIN QUERY PLAN {trace.statements[-1]}")
+    assert index in plan
+
+
+@on("redis")
+def test_the_trail_of_a_lazy_redis_store_can_be_read(site, store):
+    set_override(store, "pay")
+
+    with seawall.connect(lambda: site.url, namespace=site.namespace) as lazy:
+        assert [each.name for each in audit_trail(lazy)] == ["pay"]

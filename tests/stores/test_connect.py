@@ -1,8 +1,12 @@
 """URLs, and what is said about bad ones."""
 
+import asyncio
 import subprocess
 import sys
+import threading
 import traceback
+import weakref
+from contextlib import nullcontext
 
 import pytest
 from hypothesis import given
@@ -10,6 +14,7 @@ from hypothesis import strategies as st
 
 import seawall
 from seawall.stores.base import redacted
+from tests.support.calls import Script
 from tests.support.servers import PASSWORD, free_port
 from tests.support.stores import on
 
@@ -41,7 +46,8 @@ def test_the_forms_of_a_file(tmp_path, monkeypatch):
         (None, "SEAWALL_STORE is not set"),
         ("", "path of a file"),
         (":memory:", "path of a file"),
-        (b"jobs.db", "must be text"),
+        ("a\0b", "path of a file"),
+        (b"jobs.db", "must be text, not bytes$"),
         ("sqlite://jobs.db", "sqlite:///relative"),
         ("sqlite:///jobs.db?mode=ro", "no options"),
         ("mysql://me:s3cret@127.0.0.1/db", "no store of the kind 'mysql'"),
@@ -111,3 +117,42 @@ def test_a_missing_driver_gives_the_install_command():
     run = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
 
     assert "pip install '.[postgres]'" in run.stderr
+
+
+def test_the_longest_namespace_leaves_room_for_the_longest_name(tmp_path):
+    with seawall.connect(tmp_path / "store.db", namespace="n" * 24) as store:
+        # PostgreSQL cuts a name after 63 bytes.
+        assert len(store.sql_text("{" + "t" * 29 + "}").strip('"')) == 63
+        with pytest.raises(ValueError, match="too long"):
+            store.sql_text("{" + "t" * 30 + "}")
+
+
+@pytest.mark.parametrize(("text", "is_valid"), [(" 1000 ", True), ("1001", False), ("ten", False)])
+def test_the_pool_size_in_the_environment_is_checked(tmp_path, monkeypatch, text, is_valid):
+    monkeypatch.setenv("SEAWALL_POOL_SIZE", text)
+
+    with nullcontext() if is_valid else pytest.raises(seawall.ConfigError, match="POOL_SIZE"):
+        seawall.connect(tmp_path / "store.db").close()
+
+
+def test_a_url_in_place_of_a_store_is_explained_and_not_quoted(monkeypatch):
+    monkeypatch.delitem(sys.modules, "seawall.django", raising=False)
+    with pytest.raises(seawall.ConfigError, match=r"is a str, .* seawall\.connect\(url\)$"):
+        seawall.Queue("q", "postgresql://me:s3cret@127.0.0.1/db")
+
+    monkeypatch.setitem(sys.modules, "seawall.django", None)
+    with pytest.raises(seawall.ConfigError, match=r"\(url\) or seawall\.django\.store\(\)$"):
+        seawall.Queue("q", "postgresql://me:s3cret@127.0.0.1/db")
+
+
+@pytest.mark.parametrize("how", ["plain", "lazy"])
+def test_closing_a_store_ends_its_threads_and_the_work_of_its_policies(site, how):
+    url, closed = site.url if how == "plain" else lambda: site.url, Script(None)
+    with seawall.connect(url, namespace=site.namespace) as store:
+        thread = asyncio.run(store.call(threading.current_thread).wait())
+        assert store.call(threading.current_thread).block() is threading.current_thread()
+        assert store.is_durable is (site.kind != "redis")
+        store.shared.on_close = weakref.WeakMethod(closed.__call__)
+
+    thread.join(10)
+    assert (closed.calls, thread.is_alive()) == (1, False)

@@ -1,20 +1,25 @@
 """`connect(function)`, and the redirection of every store for a test."""
 
 import inspect
+import signal
 import socket
 import sqlite3
 import threading
 import time
+import weakref
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import pydantic
 import pytest
 
 import seawall
+from seawall.core.clock import SYSTEM_CLOCK
 from seawall.stores.lazy import LazyStore, redirect_stores
-from seawall.stores.sql import SqlStore
+from seawall.stores.sql import Schema, SqlStore
 from seawall.stores.sqlite import SqliteStore
-from tests.support.servers import until
+from tests.support.calls import Script, holds_after_fork
+from tests.support.servers import free_port, until
 from tests.support.stores import on
 
 
@@ -211,3 +216,147 @@ def test_a_lazy_store_that_is_down_is_an_outage_at_once():
 def test_a_url_may_be_a_value_of_pydantics(kind, url):
     with seawall.connect(kind(url)) as store, seawall.connect(url) as plain:
         assert store.description == plain.description
+
+
+def refuse_to_use(store, feature):
+    """Marks the feature's tables as those of a newer release."""
+    store.ensure(Schema(feature, [[]] * 99))
+
+
+@pytest.mark.parametrize("declared", ["before it opens", "after it opens", "in a redirection"])
+def test_ping_checks_the_tables_of_what_was_declared(tmp_path, replace, declared):
+    with seawall.connect(tmp_path / "s.db") as plain, seawall.connect(lambda: plain.path) as store:
+        with seawall.connect(plain.path) as newer:
+            refuse_to_use(newer, "leases")
+        if declared == "after it opens":
+            store.ping()
+        if declared == "in a redirection":
+            with redirect_stores(replace):
+                seawall.LeaderElection("e", store := plain)
+        else:
+            seawall.LeaderElection("e", store)
+
+        with pytest.raises(seawall.IncompatibleStore, match="leases tables"):
+            store.ping()
+
+
+def test_ping_checks_the_tables_of_shared_policies_once_there_is_one(tmp_path):
+    with seawall.connect(tmp_path / "s.db") as newer, seawall.connect(newer.path) as store:
+        refuse_to_use(newer, "shared")
+        store.close()
+        store.ping()
+
+        assert store.shared
+        with pytest.raises(seawall.IncompatibleStore, match="shared tables"):
+            store.ping()
+
+
+def test_a_lazy_store_shows_where_it_leads(tmp_path, clock):
+    with seawall.connect(lambda: tmp_path / "s.db") as store:
+        assert store.clock is store.shared.clock is SYSTEM_CLOCK
+        assert (store.is_open, store.is_redirected) == (False, False)
+        other = SqliteStore(str(tmp_path / "other.db"), clock=clock)
+        with other, redirect_stores(lambda namespace: other):
+            assert (store.shared.is_deferred, store.is_redirected) == (False, True)
+            assert (store.label, store.clock, store.shared.clock) == (other.label, clock, clock)
+        assert repr(store) == "<LazyStore a store that is not used yet>"
+
+        store.ping()
+
+        assert (store.is_open, repr(store)) == (True, f"<LazyStore {store.description}>")
+
+
+@pytest.mark.parametrize("first_use", ["store", "policy"])
+def test_shared_state_is_deferred_and_has_no_answers_until_the_first_use(tmp_path, first_use):
+    with seawall.connect(lambda: tmp_path / "s.db") as store:
+        shared = store.shared
+        assert (shared.is_deferred, shared.answered_at, shared.active_at()) == (True, 0, 0)
+
+        if first_use == "store":
+            store.ping()
+        else:
+            shared.read("things", None, 10**10)
+            assert shared.active_at() >= shared.answered_at == store.resolve().shared.answered_at
+            store.forget_target()
+
+        assert not shared.is_deferred
+
+
+@pytest.mark.parametrize("end", ["close", "forget_target"])
+def test_the_store_that_was_opened_is_closed(tmp_path, end):
+    setting, log = Setting(), tmp_path / "s.db-wal"  # The last connection deletes the log.
+    store = seawall.connect(setting)
+    getattr(store, end)()
+    setting.url = tmp_path / "s.db"
+    opened = store.resolve()
+    assert log.exists()
+
+    getattr(store, end)()
+
+    assert not log.exists()
+    with store:
+        assert (store.resolve() is opened) == (end == "close")
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (lambda: {}["secret"], "^the store cannot be opened: KeyError$"),
+        (lambda: None, "^the store cannot be opened: the function .* returned no URL"),
+        (lambda: "/absent/s.db", "^the store sqlite:////absent/s.db is unavailable"),
+    ],
+)
+def test_a_shared_policy_is_told_why_the_store_cannot_be_opened(function, message):
+    with pytest.raises(seawall.StoreUnavailable, match=message):
+        seawall.connect(function).shared.read("things", None, 10**10)
+
+
+def test_a_child_that_is_forked_while_the_store_opens_can_open_it(tmp_path):
+    def url():
+        if not outcomes:
+            outcomes.append(None)
+            with ThreadPoolExecutor(1) as other:
+                outcomes.append(other.submit(holds_after_fork, opens_at_once).result())
+        return tmp_path / "s.db"
+
+    def opens_at_once():
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        signal.alarm(20)
+        return store.resolve()
+
+    outcomes = []
+    with seawall.connect(url) as store:
+        store.ping()
+
+    assert outcomes == [None, True]
+
+
+@pytest.mark.parametrize("is_lazy", [False, True])
+def test_policies_send_what_is_pending_before_their_store_changes(tmp_path, replace, is_lazy):
+    class Policy:
+        def suspend(self):
+            targets.append(store.description)
+
+    file, policy, targets = tmp_path / "s.db", Policy(), []
+    with seawall.connect((lambda: file) if is_lazy else file) as store:
+        store.shared.on_close = weakref.WeakMethod(policy.suspend)
+        with redirect_stores(replace):
+            inside = store.description
+
+        assert targets == [store.description, inside]
+
+
+def test_a_redirected_redis_store_needs_no_server_and_still_refuses_queues(replace):
+    closed = Script(None)
+    with seawall.connect(f"redis://127.0.0.1:{free_port()}") as store, redirect_stores(replace):
+        store.on_close = weakref.WeakMethod(closed.__call__)
+        assert store.shared.count_keys("limiter", 10**10) == 0
+        with pytest.raises(seawall.ConfigError, match="Use SQLite or PostgreSQL"):
+            seawall.Queue("q", store)
+        store.ping()
+        store.close()
+        assert closed.calls == 1
+
+        seawall.connect("unused.db").execute("UPDATE {versions} SET version = 99")
+        with pytest.raises(seawall.IncompatibleStore):
+            store.ping()

@@ -3,121 +3,184 @@
 import random
 
 import pytest
-import redis as redis_py
 
 from seawall.core.durations import SECOND
 from seawall.core.shared_state import AlgorithmCode, LimiterOp, LimitSpec, OpCode, PermitClaim
-from seawall.stores import shared_sql
 from seawall.stores.limiter_state import apply_op
-from seawall.stores.redis import store
-from seawall.stores.schema import Schema
 from seawall.stores.semaphore import apply_claim
+from tests.support.frozen import EPOCH
 from tests.support.stores import on
 
 TIMEOUT = 30 * SECOND
-EPOCH = 1_800_000_000_000_000
 MS = 1000
 IN_SERVERS = on("redis", "postgres")
 
 
-class Frozen:
-    """Shared state whose server reads a time that the test sets."""
+class Scenario:
+    """Ops on one limiter, each with what Python answers and stores, for a server to repeat."""
 
-    def __init__(self, store, set_time):
-        self.store, self._set_time = store, set_time
-        self.now = 0
-        self.advance(EPOCH)
+    def __init__(self, spec):
+        self.spec, self.now = spec, EPOCH
+        self.records, self.steps = {}, []
+        #: The permits, time and mark of each reservation that has not been refunded.
+        self.reservations = []
 
-    def advance(self, duration):
-        if duration:
-            self.now += duration
-            self._set_time(self.now)
+    def apply(self, *ops):
+        results = [self._apply(op) for op in ops]
+        record = self.records.get(ops[0].key)
+        times = record and [record.written, record.idle_at]
+        self.steps.append((self.now, self.spec, ops, results, times))
+        return results
 
+    def _apply(self, op):
+        written, result = apply_op(op, self.spec, self.records.get(op.key), self.now, is_full=False)
+        if written:
+            self.records[op.key] = written
+        if op.code is OpCode.ADVANCE and result.permits and op[2:] in self.reservations:
+            self.reservations.remove(op[2:])
+        if op.code in (OpCode.RESERVE, OpCode.ADVANCE) and result.permits:
+            self.reservations.append((result.permits, self.now + result.wait, result.mark))
+        return result
 
-def frozen_redis(site, monkeypatch):
-    for name, source in store.SCRIPTS.items():
-        assert b"redis.call('TIME')" in source and b"+ 1000\n" in source
-        source = source.replace(b"redis.call('TIME')", b"{0, redis.call('GET', 'frozen-time')}")
-        monkeypatch.setitem(store.SCRIPTS, name, source.replace(b"+ 1000\n", b"+ 600000\n"))
-    client = redis_py.Redis.from_url(site.url)
-    return Frozen(site.connect(), lambda now: client.set("frozen-time", now))
-
-
-def frozen_postgres(site, monkeypatch):
-    real, fake = "date_part('epoch', clock_timestamp()) * 1000000", "(SELECT t FROM {frozen})"
-    tables, functions = shared_sql.SCHEMA.migrations
-    functions = [each._replace(sql=each.sql.replace(real, fake)) for each in functions]
-    monkeypatch.setattr(shared_sql, "SCHEMA", Schema("shared", [tables, functions]))
-    monkeypatch.setattr(shared_sql.SqlSharedState, "_sweep_if_due", lambda *_: None)
-    sql = site.connect()
-    sql.execute("CREATE TABLE {frozen} AS SELECT CAST(0 AS BIGINT) AS t")
-    shared = sql.shared
-    return Frozen(shared, lambda now: sql.execute("UPDATE {frozen} SET t = :t", {"t": now}))
-
-
-@pytest.fixture
-def frozen(site, monkeypatch):
-    return (frozen_redis if site.kind == "redis" else frozen_postgres)(site, monkeypatch)
+    def repeat_in(self, frozen):
+        for number, (now, spec, ops, results, times) in enumerate(self.steps):
+            frozen.set(now)
+            where = number, spec, ops
+            assert frozen.shared.apply_limiter_ops(spec, ops, TIMEOUT) == results, where
+            assert frozen.limiter_times(spec.name, ops[0].key) == times, where
 
 
-def compare_limiters(frozen, seed, unit=MS):
+def realistic(seed, unit=MS):
     chance = random.Random(seed)
 
     def random_spec(kind):
         limit = chance.choice([1, 2, 3, 7, 50, 101, 250, 10_000])
         return LimitSpec(f"m{seed}", kind, limit, chance.choice([7, 1000, 1001, 60_000]) * unit, 10)
 
-    spec, stored, reservations = random_spec(AlgorithmCode(seed % 3 + 1)), None, []
-    for step in range(60):
-        period, few = spec.period, chance.randint(1, max(spec.limit // 2, 2))
-        frozen.advance(chance.choice([0, 0, 0, 1, period // 150, period // 7, period // 2, period]))
+    it = Scenario(random_spec(AlgorithmCode(seed % 3 + 1)))
+    reservations = it.reservations
+    for _ in range(60):
+        period, few = it.spec.period, chance.randint(1, max(it.spec.limit // 2, 2))
+        it.now += chance.choice([0, 0, 0, 1, period // 150, period // 7, period // 2, period])
         if chance.random() < 0.03:
-            frozen.advance(-chance.choice([1, period // 3, 100 * period]))
+            it.now -= chance.choice([1, period // 3, 100 * period])
         roll = chance.random()
         if roll < 0.03:
-            spec = random_spec(chance.choice([spec.kind, *AlgorithmCode]))
+            it.spec = random_spec(chance.choice([it.spec.kind, *AlgorithmCode]))
         if roll < 0.5 or (roll < 0.85 and not reservations):
-            op = LimiterOp(
-                "", OpCode.RESERVE, few, chance.choice([0, period, 20 * period, 20 * period])
-            )
+            max_wait = chance.choice([0, period, 20 * period, 20 * period])
+            it.apply(LimiterOp("", OpCode.RESERVE, few, max_wait))
         elif roll < 0.7:
             permits, at, _ = reservations.pop(chance.randrange(-min(len(reservations), 5), 0))
-            op = LimiterOp("", OpCode.REFUND, chance.choice([permits, 1]), at)
+            it.apply(LimiterOp("", OpCode.REFUND, chance.choice([permits, 1]), at))
         elif roll < 0.85:
-            waiting = [each for each in reservations if each[1] > frozen.now]
-            op = LimiterOp("", OpCode.ADVANCE, *(waiting or reservations)[0])
+            waiting = [each for each in reservations if each[1] > it.now]
+            it.apply(LimiterOp("", OpCode.ADVANCE, *(waiting or reservations)[0]))
         else:
             code = chance.choice(
                 [OpCode.CHARGE, OpCode.DRAIN, OpCode.PAUSE, OpCode.READ, OpCode.TAKE]
             )
             op = LimiterOp("", code, few, chance.randrange(2 * period))
-            if code is OpCode.DRAIN and op.time % 2:
-                op = op._replace(permits=0)
+            it.apply(op._replace(permits=0) if code is OpCode.DRAIN and op.time % 2 else op)
+    return it
 
-        written, expected = apply_op(op, spec, stored, frozen.now, is_full=False)
-        stored = written or stored
 
-        assert frozen.store.apply_limiter_ops(spec, [op], TIMEOUT) == [expected], (
-            seed,
-            step,
-            op,
-        )
-        if op.code is OpCode.ADVANCE and expected.permits:
-            reservations.remove(op[2:])
-        if op.code in (OpCode.RESERVE, OpCode.ADVANCE) and expected.permits:
-            reservations.append((expected.permits, expected.now + expected.wait, expected.mark))
+def crowded(seed):
+    """Numbers so small that times and amounts often coincide, in a mix of ops that `seed` picks."""
+    chance = random.Random(seed)
+    # Above a limit of 100, the entries of a sliding log cover a hundredth of the period.
+    is_large = chance.random() < 0.3
+
+    def random_spec(kind):
+        limit = chance.choice([100, 101, 101, 102] if is_large else [1, 2, 2, 3, 3, 4, 5])
+        period = chance.choice([99, 100, 201, 300] if is_large else [1, 2, 3, 4, 6])
+        return LimitSpec(f"c{seed}", kind, limit, period, 10)
+
+    def random_op():
+        [code] = chance.choices(list(weights), weights.values())
+        limit, period = it.spec.limit, it.spec.period
+        few = chance.choice([1, 1, 2, limit // 2 + 1, limit, chance.randint(1, limit + 1)])
+        if code in (OpCode.REFUND, OpCode.ADVANCE):
+            recent = [each for each in it.reservations if each[1] >= it.now - period]
+            if not recent:
+                return LimiterOp("", OpCode.RESERVE, few, 9 * period)
+            permits, at, mark = reservation = chance.choice(recent)
+            if code is OpCode.ADVANCE:
+                return LimiterOp("", code, permits, at, mark)
+            it.reservations.remove(reservation)
+            return LimiterOp("", code, chance.choice([permits, permits, 1]), at)
+        if code is OpCode.RESERVE:
+            return LimiterOp("", code, few, chance.choice([0, 1, period, *[9 * period] * 3]))
+        if code is OpCode.DRAIN:
+            return LimiterOp("", code, chance.choice([0, 1, few]))
+        return LimiterOp("", code, few, chance.randint(0, period + 1))
+
+    it = Scenario(
+        random_spec(AlgorithmCode.SLIDING_LOG if is_large else AlgorithmCode(seed % 3 + 1))
+    )
+    weights = {code: chance.choice([0, 0, 1, 2]) for code in OpCode}
+    weights |= {code: chance.choice([2, 5]) for code in (OpCode.REFUND, OpCode.ADVANCE)}
+    weights[OpCode.RESERVE] = chance.choice([4, 8])
+    pace, trouble = chance.choice([0.15, 0.3, 0.6]), chance.choice([0, 0, 0.15])
+    for _ in range(20):
+        period = it.spec.period
+        if chance.random() < pace:
+            due = min([at - it.now for _, at, _ in it.reservations if at > it.now], default=1)
+            it.now += chance.choice([1, 1, 2, period - 1, period, due - 1, due])
+        if chance.random() < trouble:
+            it.now -= chance.choice([1, 2, period])
+        if chance.random() < trouble:
+            other = random_spec(chance.choice(list(AlgorithmCode)))
+            field = chance.choice(["kind", "limit", "period"])
+            it.spec = it.spec._replace(**{field: getattr(other, field)})
+        it.apply(*(random_op() for _ in range(chance.choice([1, 1, 2, 4]))))
+    return it
+
+
+def batched(kind):
+    chance, it = random.Random(kind), Scenario(LimitSpec("m", kind, 250, 1000 * MS, 10))
+    for _ in range(150):
+        it.now += chance.choice([0, 1, 3 * MS, 20 * MS, 20 * MS, 150 * MS])
+        keys = chance.choice([[""], ["a"], ["a"], ["", "a", "b"]])
+        ops = [
+            (
+                chance.choice(keys),
+                OpCode.RESERVE,
+                chance.randint(1, 15),
+                chance.choice([0, 50 * MS]),
+            )
+            for _ in range(chance.randint(1, 6))
+        ]
+        it.apply(*(LimiterOp(*op) for op in ops))
+    return it
 
 
 @IN_SERVERS
 def test_limiters_agree(frozen):
-    for seed in range(75):
-        compare_limiters(frozen, seed)
+    for seed in range(30):
+        realistic(seed).repeat_in(frozen)
 
 
 @IN_SERVERS
-def test_limiters_agree_when_periods_are_so_short_that_times_often_coincide(frozen):
-    for seed in range(100, 115):
-        compare_limiters(frozen, seed, unit=1)
+def test_limiters_agree_when_times_and_amounts_coincide(frozen):
+    for seed in range(150):
+        crowded(seed).repeat_in(frozen)
+
+
+@IN_SERVERS
+@pytest.mark.parametrize("kind", list(AlgorithmCode))
+def test_batches_of_reservations_agree(frozen, kind):
+    batched(kind).repeat_in(frozen)
+
+
+@IN_SERVERS
+@pytest.mark.chaos
+@pytest.mark.timeout(900)
+def test_limiters_agree_at_length(frozen):
+    first = random.randrange(10**9)
+    for seed in range(first, first + 3000):
+        realistic(seed, unit=random.choice([1, MS])).repeat_in(frozen)
+        crowded(seed).repeat_in(frozen)
 
 
 @IN_SERVERS
@@ -133,67 +196,153 @@ def test_a_sliding_log_rounds_a_wait_up_only_to_spare_an_earlier_reservation(fro
         ],
     }
     for name, steps in cases.items():
-        spec, stored = LimitSpec(name, AlgorithmCode.SLIDING_LOG, 200, period, 10), None
-        frozen.advance(-frozen.now % slot)
+        scenario = Scenario(LimitSpec(name, AlgorithmCode.SLIDING_LOG, 200, period, 10))
         for passed, permits, wait in steps:
-            frozen.advance(passed)
-            op = LimiterOp("", OpCode.RESERVE, permits, 2 * period)
-            stored, expected = apply_op(op, spec, stored, frozen.now, is_full=False)
+            scenario.now += passed
+            [result] = scenario.apply(LimiterOp("", OpCode.RESERVE, permits, 2 * period))
+            assert (result.permits, result.wait) == (permits, wait), name
 
-            assert (expected.permits, expected.wait) == (permits, wait), name
-            assert frozen.store.apply_limiter_ops(spec, [op], TIMEOUT) == [expected], name
+        scenario.repeat_in(frozen)
+
+
+def reserve(permits, key=""):
+    return LimiterOp(key, OpCode.RESERVE, permits, 1000)
+
+
+def refund(permits, at, key=""):
+    return LimiterOp(key, OpCode.REFUND, permits, EPOCH + at)
+
+
+def advance(permits, at):
+    return LimiterOp("", OpCode.ADVANCE, permits, EPOCH + at)
+
+
+def take(permits):
+    return LimiterOp("", OpCode.TAKE, permits)
+
+
+FIXED, LOG = AlgorithmCode.FIXED_WINDOW, AlgorithmCode.SLIDING_LOG
+# The algorithm, the limit and the period. Then ops, batches, times that pass, and new settings.
+RARE = {
+    "two refunds are taken in parts": (
+        (FIXED, 5, 10),
+        [reserve(2), reserve(3), reserve(1), refund(2, 0), refund(3, 0), take(4), take(4)],
+    ),
+    "the smaller of two refunds is used first": (
+        (FIXED, 5, 10),
+        [reserve(2), reserve(3), reserve(1), refund(3, 0), refund(2, 0), reserve(2), reserve(3)],
+    ),
+    "a move leaves one permit of a refund": (
+        (FIXED, 3, 10),
+        [reserve(3), reserve(2), reserve(3), refund(3, 0), advance(2, 10), 10, take(3)],
+    ),
+    "up to a limit of 100, each time has its own entry": (
+        (LOG, 100, 300),
+        [reserve(50), 1, reserve(50), 299, take(100)],
+    ),
+    "a refund after the limit was lowered": (
+        (FIXED, 5, 10),
+        [reserve(1), {"limit": 2}, refund(1, 0)],
+    ),
+    "a new algorithm whose limit is what was left": (
+        (FIXED, 3, 10),
+        [reserve(1), {"kind": LOG, "limit": 2}, LimiterOp("", OpCode.READ)],
+    ),
+    "draining one permit drops the refunds": (
+        (LOG, 5, 10),
+        [
+            *(reserve(4), 1, reserve(1), reserve(1), reserve(4), refund(1, 10)),
+            *(refund(1, 1), refund(2, 11), 9, LimiterOp("", OpCode.DRAIN, 1)),
+        ],
+    ),
+    "a partly refunded reservation does not move": (
+        (LOG, 3, 10),
+        [reserve(3), reserve(2), refund(2, 0), refund(1, 10), advance(2, 10)],
+    ),
+    "nor does one above the limit": (
+        (LOG, 3, 10),
+        [reserve(1), reserve(4), refund(1, 0), advance(4, 10)],
+    ),
+    "nor one in the current hundredth of the period": (
+        (LOG, 101, 300),
+        [3, reserve(101), reserve(1), 297, refund(101, 3), advance(1, 303)],
+    ),
+    "a key keeps its refunds to itself": (
+        (FIXED, 1, 10),
+        [
+            [reserve(1, "a"), reserve(1, "a"), refund(1, 0, "a"), reserve(1, "b")],
+            [reserve(1, "b"), reserve(1, "a")],
+        ],
+    ),
+}
+
+
+def rare(name):
+    settings, steps = RARE[name]
+    it = Scenario(LimitSpec(name, *settings, 10))
+    for step in steps:
+        match step:
+            case int():
+                it.now += step
+            case dict():
+                it.spec = it.spec._replace(**step)
+            case _:
+                it.apply(*(step if isinstance(step, list) else [step]))
+    return it
 
 
 @IN_SERVERS
+def test_limiters_agree_in_cases_that_chance_seldom_finds(frozen):
+    for name in RARE:
+        rare(name).repeat_in(frozen)
+
+
+@on("postgres")
 @pytest.mark.parametrize("kind", list(AlgorithmCode))
-def test_batches_of_reservations_agree(frozen, kind):
-    chance, spec, stored = random.Random(kind), LimitSpec("m", kind, 250, 1000 * MS, 10), {}
-    for step in range(150):
-        frozen.advance(chance.choice([0, 1, 3 * MS, 20 * MS, 20 * MS, 150 * MS]))
-        keys = chance.choice([[""], ["a"], ["a"], ["", "a", "b"]])
-        ops = [
-            LimiterOp(
-                chance.choice(keys),
-                OpCode.RESERVE,
-                chance.randint(1, 15),
-                chance.choice([0, 50 * MS]),
-            )
-            for _ in range(chance.randint(1, 6))
-        ]
-        expected = []
-        for op in ops:
-            written, result = apply_op(op, spec, stored.get(op.key), frozen.now, False)
-            stored[op.key] = written or stored.get(op.key)
-            expected.append(result)
+@pytest.mark.parametrize("limit", [2, 200])
+def test_postgresql_grants_free_permits_without_its_general_function(frozen, kind, limit):
+    scenario = Scenario(LimitSpec("m", kind, limit, 1000, 10**6))
+    scenario.apply(reserve(1, "counted"))
+    scenario.repeat_in(frozen)
+    scenario.steps.clear()
+    frozen.store.execute("DROP FUNCTION {limiter_apply_op}")
+    half = [limit // 2]
+    steps = [(0, [limit]), (1000, half), (0, half), (1000, half), (500, half), (500, half)]
+    steps += [(1000, half * 2)]
 
-        assert frozen.store.apply_limiter_ops(spec, ops, TIMEOUT) == expected, step
+    for passed, amounts in steps:
+        scenario.now += passed
+        for key in ("", "a"):
+            scenario.apply(*(reserve(each, key)._replace(time=0) for each in amounts))
+
+    scenario.repeat_in(frozen)
 
 
-@IN_SERVERS
-@pytest.mark.chaos
-@pytest.mark.timeout(900)
-def test_limiters_agree_at_length(frozen):
-    first = random.randrange(10**9)
-    for seed in range(first, first + 3000):
-        compare_limiters(frozen, seed)
+def claims(seed):
+    """Yields a time, a claim, its grant and the holders after it. Times fall on each deadline."""
+    chance, now, holders, held = random.Random(seed), EPOCH, {}, dict.fromkeys("abc", 0)
+    for _ in range(40):
+        now += chance.choice([0, 0, 0, 100, 100, 100, 200, 400, 500, -300]) * MS
+        holder = chance.choice("abc")
+        held[holder] -= chance.choice([0, 0, min(held[holder], 1), held[holder]])
+        wanted, waits = chance.choice([0, 1, 1, 2]), chance.random() < 0.7
+        lease, at = chance.choice([600, 1000]) * MS, now + chance.choice([0, 0, 0, 0, -1, 1])
+        claim = PermitClaim(f"b{seed}", holder, held[holder], wanted, waits, 3, lease)
+
+        written, grant = apply_claim(claim, holders, at)
+        holders = holders if written is None else written
+        held[holder] += grant.permits
+        yield at, claim, grant, {name: list(each) for name, each in holders.items()}
 
 
 @IN_SERVERS
 def test_bulkheads_agree(frozen):
-    for seed in range(30):
-        chance, holders, held = random.Random(seed), {}, dict.fromkeys("abcd", 0)
-        for step in range(50):
-            frozen.advance(chance.choice([0, 1, 20 * MS, 100 * MS, 400 * MS, 400 * MS, -700 * MS]))
-            holder = chance.choice("abcd")
-            held[holder] -= chance.randint(0, held[holder])
-            wanted, waits = chance.randint(0, 3), chance.random() < 0.7
-            claim = PermitClaim(f"b{seed}", holder, held[holder], wanted, waits, 4, 1000 * MS)
+    for seed in range(20):
+        for now, claim, grant, holders in claims(seed):
+            frozen.set(now)
 
-            written, expected = apply_claim(claim, holders, frozen.now)
-            holders = holders if written is None else written
-
-            assert frozen.store.lease_permits(claim, TIMEOUT) == expected, (seed, step)
-            held[holder] += expected.permits
+            assert frozen.shared.lease_permits(claim, TIMEOUT) == grant, (now, claim)
+            assert frozen.holders(claim.name) == holders, (now, claim)
 
 
 @pytest.mark.parametrize("limit", [5, 100, 101, 5000])

@@ -3,6 +3,9 @@
 import subprocess
 import sys
 import threading
+from contextlib import suppress
+from functools import partial
+from types import SimpleNamespace
 
 import psycopg
 import pytest
@@ -11,8 +14,11 @@ from click.testing import CliRunner
 import seawall
 from seawall.cli import main
 from seawall.cli.commands.migrate import SCHEMAS
-from seawall.core.durations import MILLISECOND
+from seawall.core.durations import MILLISECOND, SECOND
+from seawall.stores import migrations
+from seawall.stores.base import LockTimeout
 from seawall.stores.schema import AdditiveMigration, EngineStatement, Schema
+from tests.support.calls import holds_after_fork
 from tests.support.servers import program, until
 from tests.support.stores import on
 
@@ -274,3 +280,191 @@ def test_a_migration_behind_an_open_transaction_holds_up_nobody_for_long(site, s
 
     until(lambda: "seawall-migrate" not in [thread.name for thread in threading.enumerate()])
     assert store.read("SELECT n, author FROM {notes}") == [(1, None)]
+
+
+@on("sqlite")
+def test_tables_that_are_up_to_date_are_only_read_and_then_not_at_all(site, store, trace):
+    store.ensure(notes())
+    later = site.connect()
+    later.protect_older_releases()
+    later.register_schemas(notes())
+
+    def statements_of(use):
+        trace.statements.clear()
+        use()
+        return [
+            each.split()[0]
+            for each in trace.statements
+            if "seawall_" in each and "stat1" not in each
+        ]
+
+    assert statements_of(partial(site.connect().ensure, notes())) == ["SELECT"] * 2
+    assert statements_of(partial(migrations.migrate, later, notes(), SECOND)) == ["SELECT"] * 2
+    assert statements_of(later.ping) == ["SELECT"] * 2
+    assert statements_of(later.ping) == ["SELECT"]
+    assert statements_of(partial(later.ensure, notes())) == []
+    store.close()
+    site.connect().ensure(notes(ADDS))
+    later.ping()
+    assert statements_of(partial(later.ensure, notes())) == []
+
+
+@on("sqlite")
+def test_a_command_that_protects_older_releases_runs_only_additions(site, store):
+    store.ensure(notes())
+
+    for schema in (notes(ADDS), notes(ADDS, BREAKS)):
+        (command := site.connect()).protect_older_releases()
+        with suppress(seawall.IncompatibleStore):
+            command.ensure(schema)
+        assert store.read("SELECT version FROM {versions}") == [(2,)]
+
+
+def test_a_newer_version_without_a_record_admits_no_older_release(sql_site):
+    store = sql_site.connect()
+    store.ensure(notes(ADDS))
+    store.execute("DROP TABLE {migrations}")
+
+    with pytest.raises(seawall.IncompatibleStore, match="by a newer release of seawall: "):
+        sql_site.connect().ensure(notes())
+
+
+@on("sqlite")
+def test_callers_share_one_upgrade_and_one_that_failed_is_tried_again(site, store, monkeypatch):
+    store.ensure(notes())
+    newer, gate, started = site.connect(), threading.Event(), []
+
+    def fail(*arguments):
+        started.append(arguments[-1])
+        gate.wait(60)
+        raise seawall.StoreUnavailable("the disk is full")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(migrations, "migrate", fail)
+        for _ in range(3):
+            with pytest.raises(seawall.StoreUnavailable, match="being migrated"):
+                newer.ensure(notes(ADDS), timeout=MILLISECOND)
+        assert until(lambda: started) == [600 * SECOND]
+        patch.undo()
+        # A child has no thread of its parent's to wait for.
+        assert holds_after_fork(lambda: newer.ensure(notes(ADDS)) is None)
+        store.execute("UPDATE {versions} SET version = 1")
+        gate.set()
+
+    until(lambda: "seawall-migrate" not in [thread.name for thread in threading.enumerate()])
+    with pytest.raises(seawall.StoreUnavailable, match="duplicate column"):
+        newer.ensure(notes(ADDS))
+
+
+def test_a_migration_behind_a_lock_tries_each_second_until_its_timeout(clock, caplog, monkeypatch):
+    def transaction(body, timeout):
+        timeouts.append(timeout / SECOND)
+        clock.advance(2)
+        raise LockTimeout("locked")
+
+    timeouts, store = [], SimpleNamespace(transaction=transaction, description="db")
+    monkeypatch.setattr(
+        migrations, "time", SimpleNamespace(monotonic_ns=clock.now, sleep=clock.advance)
+    )
+
+    with pytest.raises(LockTimeout):
+        migrations.migrate(store, notes(), 9 * SECOND)
+
+    assert timeouts == [9, 6, 3]
+    assert caplog.messages == ["the migration of db waits for an open transaction"]
+
+
+@on("postgres")
+def test_a_migration_has_its_own_limits(site):
+    names = ["lock_timeout", "statement_timeout", "enable_seqscan", "enable_hashjoin"]
+    if sys.platform == "linux" and int(site.server.sql("SHOW server_version_num")[0][0]) >= 140000:
+        names.append("client_connection_check_interval")
+    settings = ", ".join(f"current_setting('{name}') AS {name}" for name in names)
+    url = f"{site.url}?options=-cstatement_timeout%3D1h"
+
+    with seawall.connect(url, namespace=site.namespace, pool_size=1) as store:
+        before = store.read(f"SELECT {settings}")
+        store.ensure(Schema("seen", [[f"CREATE TABLE {{seen}} AS SELECT {settings}"]]))
+
+        assert store.read("SELECT * FROM {seen}") == [("2s", "0", "on", "on", "1s")[: len(names)]]
+        assert store.read(f"SELECT {settings}") == before
+
+
+def test_an_upgrade_gives_rights_to_what_it_adds_and_to_nothing_else(role):
+    function = "CREATE FUNCTION %s() RETURNS int LANGUAGE sql AS 'SELECT 1'"
+
+    def objects(prefix):
+        return [
+            f"CREATE TABLE {prefix}_table (n BIGINT)",
+            f"CREATE TYPE {prefix}_type AS (n BIGINT)",
+            function % f"{prefix}_function",
+        ]
+
+    role.let_create()
+    with seawall.connect(role.url) as store, seawall.connect(role.admin_url) as admin:
+        store.ensure(notes())
+        store.execute("GRANT SELECT ON {versions} TO PUBLIC")
+        admin.batch([(sql, {}) for sql in objects("seawall_old")])
+        elsewhere = objects(f"{role.name}.seawall_elsewhere")
+        admin.ensure(
+            notes(
+                [*objects("seawall_new"), *objects("app"), f"CREATE SCHEMA {role.name}", *elsewhere]
+            )
+        )
+
+    granted = role.server.sql(f"""
+        SELECT name, owner = CAST('{role.name}' AS regrole), CAST(rights AS text) ~ '[{{,]=r/'
+        FROM (SELECT relname, relowner, relacl FROM pg_class
+            UNION SELECT proname, proowner, proacl FROM pg_proc) AS o (name, owner, rights)
+        WHERE name ~ '^(seawall_(old|new|elsewhere)|app)_' ORDER BY name""")
+    assert len(granted) == 12
+    assert [name for name, is_owned, _ in granted if is_owned] == [
+        *("seawall_new_function", "seawall_new_table", "seawall_new_type")
+    ]
+    assert [name for name, _, is_public in granted if is_public] == ["seawall_new_table"]
+
+
+def test_only_a_role_that_may_write_gets_the_new_functions(role):
+    with seawall.connect(role.admin_url) as admin, seawall.connect(role.admin_url) as newer:
+        admin.ensure(notes())
+        admin.execute(f"GRANT SELECT ON {{versions}} TO {role.name}")
+        # The owner may not create in the schema, so it cannot be given new objects.
+        admin.execute("ALTER TABLE {versions} OWNER TO pg_monitor")
+        newer.ensure(notes(["CREATE FUNCTION {one}() RETURNS int LANGUAGE sql AS 'SELECT 1'"]))
+
+        [(owner, rights)] = admin.read("""SELECT pg_get_userbyid(proowner), CAST(proacl AS text)
+            FROM pg_proc WHERE oid = CAST('seawall_one' AS regproc)""")
+
+    assert (owner, "pg_monitor=X" in rights, role.name in rights) == ("seawall", True, False)
+
+
+def test_ping_judges_a_role_by_the_tables_of_its_namespace_on_its_path(role):
+    def grant(rights, namespace):
+        with seawall.connect(role.admin_url, namespace=namespace) as admin:
+            admin.ensure(notes())
+            tables = "{notes}, {versions}, {migrations}"
+            admin.execute(f"GRANT {rights} ON {tables} TO {role.name}")
+
+    role.server.sql(f"""CREATE SCHEMA {role.name}; CREATE TABLE {role.name}.seawall_off_path ();
+        CREATE TABLE {role.schema}.a (); CREATE TABLE {role.schema}.z ();
+        CREATE VIEW {role.schema}.seawall_view AS SELECT;
+        GRANT ALL ON ALL TABLES IN SCHEMA {role.schema}, {role.name} TO {role.name}""")
+    grant("ALL", "other")
+
+    with seawall.connect(role.url) as store:
+        with pytest.raises(seawall.IncompatibleStore, match="no tables yet"):
+            store.ping()
+        grant("SELECT", "default")
+        with pytest.raises(seawall.IncompatibleStore, match="may not write to its tables"):
+            store.ping()
+
+
+def test_ping_passes_for_a_role_that_can_run_the_pending_migration(role):
+    role.let_create()
+    with seawall.connect(role.url) as store, seawall.connect(role.url) as newer:
+        store.ensure(notes())
+        newer.register_schemas(notes(ADDS), Schema("other", [[]]))
+
+        newer.ping()
+
+        assert store.read("SELECT version FROM {versions}") == [(1,)]

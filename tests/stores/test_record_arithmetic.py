@@ -45,3 +45,11 @@ def test_a_refused_key_is_told_to_wait_longer_than_it_would(patience):
     written, result = apply_op(op, spec_of(AlgorithmCode.FIXED_WINDOW), None, NOW, True)
 
     assert (written, result[:4]) == (None, (0, max(PERIOD, patience + 1), NOW, 0))
+
+
+def test_a_token_bucket_that_an_earlier_release_stored_has_no_credit():
+    spec = spec_of(AlgorithmCode.TOKEN_BUCKET)
+    stored, _ = apply_op(LimiterOp("", OpCode.RESERVE, 2), spec, None, NOW, False)
+    earlier, op = stored._replace(numbers=stored.numbers[:2]), LimiterOp("", OpCode.CHARGE, 1)
+
+    assert apply_op(op, spec, earlier, NOW, False) == apply_op(op, spec, stored, NOW, False)

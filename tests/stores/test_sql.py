@@ -1,5 +1,6 @@
 """The SQL interface means the same on every engine."""
 
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -8,6 +9,7 @@ import pytest
 import seawall
 from seawall.core.durations import SECOND
 from seawall.stores.sql import Schema
+from tests.support.servers import until
 from tests.support.stores import on
 
 pytestmark = on("sqlite", "postgres", "pgbouncer")
@@ -133,3 +135,40 @@ def test_an_interrupt_rolls_a_transaction_back_and_frees_its_locks(notes):
     notes.execute(ADD, {"n": 1, "note": "next"})
 
     assert notes.read(ALL) == [(1, "next")]
+
+
+def test_a_statement_is_translated_once_for_a_store_and_its_dedicated_ones(notes, monkeypatch):
+    notes.read(ALL)
+    notes.has(Schema("other", []))
+
+    monkeypatch.setattr("seawall.stores.dialect.translate", None)
+
+    with notes.dedicated() as dedicated:
+        assert not dedicated.has(Schema("other", []))
+        assert dedicated.read(ALL) == []
+        monkeypatch.setattr(dedicated, "read", None)
+        dedicated.ensure(NOTES)
+
+
+def test_numbers_keep_their_type(store):
+    each = "SELECT share, n FROM {each rows(share DOUBLE PRECISION, n SMALLINT)} AS r"
+    sums = "SELECT sum(n), avg(n), 1 < 2, 2 < 1 FROM {each rows(n BIGINT)} AS r"
+
+    [first] = store.read(each, {"rows": [(0.5, 2)]})
+    [second] = store.read(sums, {"rows": [(1,), (2,)]})
+    [third] = store.read(
+        "SELECT :n + 1, :flag + 1, :share + 1, CAST(:share AS REAL), CAST(:n AS INTEGER)",
+        {"n": 7, "flag": True, "share": 0.5},
+    )
+
+    assert repr([first, second, third]) == "[(0.5, 2), (3, 1.5, 1, 0), (8, 2, 1.5, 0.5, 7)]"
+
+
+def test_listening_can_be_stopped_on_every_engine(store):
+    before = set(threading.enumerate())
+
+    stop = store.listen(print)
+    started = [each for each in set(threading.enumerate()) - before if "listen" in each.name]
+    stop()
+
+    until(lambda: not any(each.is_alive() for each in started), 20)

@@ -3,8 +3,10 @@
 import os
 import shutil
 import sqlite3
+import time
 from contextlib import closing
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -151,3 +153,66 @@ def test_a_loss_within_one_tick_of_the_file_systems_clock_is_noticed(task, monke
 
     with pytest.raises(seawall.IncompatibleStore, match="deleted or replaced"):
         task.enqueue()
+
+
+def test_the_loss_is_named_even_if_a_statement_fails_for_it_first(task):
+    store = task.queue.store
+    LOSSES["all"](store.path)
+
+    with pytest.raises(seawall.IncompatibleStore, match="deleted or replaced"):
+        store.execute("SELECT 1 FROM {absent}")
+
+
+def test_a_connection_that_is_opened_again_does_not_hide_a_lost_log(tmp_path, monkeypatch):
+    monkeypatch.setattr("seawall.stores.sqlite._REOPEN_EVERY", 0)
+    with seawall.connect(tmp_path / "store.db") as store:
+        LOSSES["log"](store.path)
+
+        with pytest.raises(seawall.IncompatibleStore, match="deleted or replaced"):
+            store.read("SELECT 1")
+
+
+def test_a_new_connection_refuses_a_file_that_was_replaced_while_none_was_open(task):
+    store = task.queue.store
+    store.close()
+    shutil.copy(store.path, f"{store.path}.old")
+    Path(f"{store.path}.old").replace(store.path)
+
+    for _ in range(2):
+        with store.dedicated() as dedicated, pytest.raises(match="deleted or replaced"):
+            dedicated.ping()
+
+
+def test_after_a_close_an_older_connection_does_not_write_to_the_lost_file(task):
+    store = task.queue.store
+    with store.dedicated() as dedicated:
+        dedicated.execute("DELETE FROM {jobs}")
+        LOSSES["all"](store.path)
+        store.close()
+        task.enqueue()
+
+        with pytest.raises(seawall.IncompatibleStore, match="deleted or replaced"):
+            dedicated.execute("DELETE FROM {jobs}")
+        task.enqueue()
+
+
+def test_the_files_are_looked_at_every_50_ms_and_their_folder_at_each_use(task, monkeypatch):
+    store, looked_at, stat = task.queue.store, [], os.stat
+    now = SimpleNamespace(monotonic_ns=lambda: moment, time_ns=time.time_ns)
+    for module in ("sqlite", "sqlite_files"):
+        monkeypatch.setattr(f"seawall.stores.{module}.time", now)
+    monkeypatch.setattr(os, "stat", lambda path, **kw: looked_at.append(path) or stat(path, **kw))
+    monkeypatch.setattr(Path, "stat", lambda path, **kw: os.stat(path, **kw))  # noqa: PTH116
+    os.utime(store.path.parent, (0, 0))
+    moment = time.monotonic_ns() + 10**9
+
+    def looks(read):
+        looked_at.clear()
+        read("SELECT 1", {})
+        return len(looked_at)
+
+    assert looks(store.read) == 4
+    moment += 50_000_000 - 1
+    assert (looks(store.read_advisory), looks(store.read)) == (0, 1)
+    moment += 1
+    assert (looks(store.read_advisory), looks(store.read)) == (4, 1)
