@@ -6,6 +6,7 @@ import logging
 import os
 import re
 import resource
+import signal
 import subprocess
 import sys
 import threading
@@ -16,8 +17,11 @@ from decimal import Decimal
 from pathlib import Path
 
 import seawall
+from tests.support.calls import holds_after_fork
 
 AROUND = ContextVar("around", default=None)
+WAS_LOADING = "SEAWALL_LOADING_JOB" in os.environ
+EARLIER_JOBS = []
 
 
 @contextmanager
@@ -95,3 +99,67 @@ def fail(how, url=None):
         "rejected": seawall.BulkheadFull("full", retry_after=3600),
         "group": ExceptionGroup("both", [Declined(code=1), seawall.PermanentError("no")]),
     }[how]
+
+
+def surroundings():
+    """What the job's process, and a child that it forks, have of the worker."""
+    descriptors = list(map(int, sys.argv[2:]))
+
+    def is_detached():
+        is_default = signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+        return is_default and socket_inode not in open_inodes() and holds_after_fork(lambda: True)
+
+    def open_inodes():
+        return {each.stat().st_ino for each in Path("/dev/fd").iterdir() if each.exists()}
+
+    socket_inode = os.fstat(descriptors[0]).st_ino
+    return {
+        "inherited": any(map(os.get_inheritable, descriptors)),
+        "fork is detached": holds_after_fork(is_detached),
+        "loading": (WAS_LOADING, "SEAWALL_LOADING_JOB" in os.environ),
+    }
+
+
+def write():
+    print("printed", end="")
+    logging.getLogger("shop").warning("%d", "not a number")
+    extra = {"order": 7, "lock": threading.Lock()}
+    logging.getLogger("seawall").warning("100%% of %s", "it", exc_info=KeyError("k"), extra=extra)
+
+
+def report(value):
+    for job in EARLIER_JOBS:
+        job.progress("stale")
+    EARLIER_JOBS.append(seawall.current_job())
+    seawall.current_job().progress(value)
+
+
+def wait_until_active():
+    while not seawall.current_job().active:
+        time.sleep(0.001)
+    seawall.current_job().progress("active")
+    act("wait until inactive")
+
+
+async def clean_up_slowly():
+    job = seawall.current_job()
+    job.progress("started")
+    try:
+        await asyncio.sleep(100)
+    finally:
+        await asyncio.sleep(0.02)
+        job.progress("cleaned up")
+
+
+def leave_a_call():
+    seawall.TimeLimiter("a", timeout_duration="1ms")(time.sleep)(100)
+
+
+def trace():
+    seawall.work.hooks.install(lambda queue, task: {}, around)
+
+
+def leave_a_thread():
+    child = sys.modules["seawall.work.isolation.child"]
+    child.IDLE_SECONDS = child._EXIT_SECONDS = 0.01
+    threading.Thread(target=time.sleep, args=[100]).start()

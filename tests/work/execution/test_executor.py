@@ -2,12 +2,16 @@
 
 import asyncio
 import random
+from concurrent.futures import Future
+from types import SimpleNamespace
 
 import pytest
 
+import seawall
 from seawall.core.durations import SECOND
+from seawall.testing import ManualClock
 from seawall.work import hooks
-from seawall.work.execution import Executor, WorkAttempt
+from seawall.work.execution import Executor, WorkAttempt, without_slot
 from seawall.work.execution.attempt import CURRENT
 from tests.support.calls import Script
 
@@ -110,12 +114,17 @@ def test_slots_are_never_exceeded_wasted_or_lost(seed, clock, monkeypatch):
 
 
 @pytest.fixture
-def scene(clock, monkeypatch):
+def wake():
+    return Script(None)
+
+
+@pytest.fixture
+def scene(clock, wake, monkeypatch):
     """Runs a coroutine function with an executor that has two slots, and a way to submit to it."""
     monkeypatch.setattr(hooks, "installed", ())
 
     async def main(body, **options):
-        executor = Executor(2, clock, SECOND, lambda: None, asyncio.get_running_loop(), **options)
+        executor = Executor(2, clock, SECOND, wake, asyncio.get_running_loop(), **options)
         group, everyone = executor.group("queue", "q", 2), []
 
         async def submit(count):
@@ -275,3 +284,193 @@ def test_an_attempt_that_ends_at_its_limit_has_timed_out(clock, not_after, took,
     attempt.begin(clock), clock.advance(took), attempt.end(clock)
 
     assert (attempt.timed_out, attempt.deadline.active) == (timed_out, False)
+
+
+def test_only_an_attempt_that_returns_counts_as_a_success_and_any_end_as_progress(scene):
+    async def body(executor, group, submit):
+        first, second, _, failing = await submit(4)
+        failing.call = Script(KeyError())
+        executor.monitor.stop()
+
+        await end(first), await end(second)
+
+        assert (group.rejections.successes, executor.ended) == (2, 3)
+        assert executor.monitor.progressed
+
+    scene(body)
+
+
+def test_an_attempt_that_refuses_to_start_passes_its_slot_on(scene):
+    async def body(executor, group, submit):
+        first, _, refusing, last = await submit(4)
+        refusing.enter, refusing.leave = Script(False), Script(None)
+
+        await end(first)
+
+        assert (refusing.endings, refusing.leave.calls) == (["not started"], 1)
+        assert last.attempt_state
+
+    scene(body)
+
+
+@pytest.mark.parametrize(
+    ("own", "waited", "starts"), [(None, 5, True), (9, 6, False), (1, 2, False)]
+)
+def test_an_attempt_starts_within_five_seconds_and_by_its_own_time(
+    scene, clock, own, waited, starts
+):
+    async def body(executor, group, submit):
+        checks, attempt = [], Scripted()
+        executor.monitor.check_by, attempt.start_by = checks.append, own and own * SECOND
+        attempt.limit = SECOND
+
+        executor.submit(group, [attempt]), clock.advance(waited), await end(attempt)
+
+        assert attempt.endings == ["finished" if starts else "not started"]
+        assert checks == [min(own or 5, 5) * SECOND, *[6 * SECOND] * starts]
+
+    scene(body)
+
+
+@pytest.mark.parametrize(
+    ("limit", "is_abandoned", "is_overdue"),
+    [
+        (None, False, False),
+        (SECOND + 1, False, False),
+        (SECOND, True, False),
+        (SECOND, False, True),
+    ],
+)
+def test_an_attempt_that_started_as_the_monitor_looked_is_overdue_only_at_its_limit(
+    scene, clock, limit, is_abandoned, is_overdue
+):
+    async def body(executor, group, submit):
+        executor.monitor.check_by = lambda time: None
+        [attempt] = await submit(1)
+        attempt.limit, attempt.overdue = limit, Script(None)
+        attempt.begin(clock), clock.advance(1)
+        if is_abandoned:
+            executor.abandon(attempt)
+
+        executor._expire(attempt.attempt_state)
+
+        assert (attempt.timed_out, attempt.overdue.calls) == (is_overdue, is_overdue)
+
+    scene(body)
+
+
+@pytest.mark.parametrize(("stop", "seconds"), [("abandon", 1), ("interrupt", 0)])
+def test_abandoned_coroutines_get_one_second_in_all_to_end(
+    scene, clock, monkeypatch, stop, seconds
+):
+    real_time = ManualClock()
+    time = SimpleNamespace(monotonic=lambda: 8 + real_time.elapsed, sleep=real_time.advance)
+    monkeypatch.setattr("seawall.work.execution.executor.time", time)
+
+    async def body(executor, group, submit):
+        first, _ = await submit(2)
+        getattr(executor, stop)(first)
+
+        executor.await_cancelled(), executor.await_cancelled()
+
+        assert real_time.elapsed == seconds
+
+    scene(body)
+
+
+def test_the_first_failure_stops_the_worker_and_only_a_bug_is_logged(scene, wake, caplog):
+    async def body(executor, group, submit):
+        first, second = await submit(2)
+        first.finished, second.finished = Script(seawall.ConfigError()), Script(KeyError())
+        second.log_fields = dict
+
+        await end(first)
+        assert (wake.calls, caplog.messages) == (1, [])
+        await end(second)
+
+        with pytest.raises(seawall.ConfigError):
+            executor.check()
+
+    scene(body)
+
+
+def test_a_thousand_attempts_may_wait_without_a_slot(scene, wake, caplog):
+    async def body(executor, group, submit):
+        for _ in range(1001):
+            executor.submit(group, [attempt := Scripted()]), await asyncio.sleep(0)
+            await asyncio.sleep(0)
+            executor.suspend(attempt.attempt_state)
+        assert (executor.waiting, wake.calls, len(caplog.messages)) == (1000, 1001, 1)
+        for each in executor.running():
+            each.done.set()
+
+    scene(body)
+
+
+def test_a_thread_of_an_attempt_that_has_ended_takes_no_slot_after_a_wait(scene):
+    async def body(executor, group, submit):
+        [ended] = await submit(1)
+        await end(ended)
+
+        executor.suspend(ended.attempt_state)
+
+        assert (executor.waiting, executor.resume(ended.attempt_state)) == (0, None)
+
+    scene(body)
+
+
+@pytest.mark.parametrize("holds_slots", [True, False])
+def test_under_a_shared_limit_an_attempt_ends_only_with_its_last_call(scene, wake, holds_slots):
+    async def body(executor, group, submit):
+        group.holds_slots, attempt, error = holds_slots, Scripted(), KeyError()
+        calls = [Future() for _ in range(1500)]
+
+        def fail():
+            CURRENT.get().thread_calls = dict.fromkeys(calls)
+            raise error
+
+        attempt.call = fail
+        executor.submit(group, [attempt]), await settle()
+
+        waiting = (attempt.endings, attempt.early_error, group.abandoned, wake.calls)
+        assert waiting == (
+            ([], error, {attempt}, 1) if holds_slots else (["finished"], None, set(), 0)
+        )
+        for each in calls:
+            each.set_result(None)
+        assert attempt.endings == ["finished"]
+
+    scene(body)
+
+
+class TestWaitingForAnotherJob:
+    @pytest.fixture
+    def calls(self):
+        calls = []
+        executor = SimpleNamespace(clock=None, suspend=lambda _: calls.append("suspend"))
+        executor.resume = lambda _: calls.append("resume") or "signal"
+        token = CURRENT.set(SimpleNamespace(executor=executor))
+        yield calls
+        CURRENT.reset(token)
+
+    def queries(self, count):
+        yield from range(count)
+        return "result"
+
+    @pytest.mark.parametrize(("count", "gives_up_slot"), [(1, False), (3, True)])
+    def test_the_slot_is_kept_for_the_first_query(self, calls, count, gives_up_slot):
+        steps = list(without_slot(self.queries(count)))
+
+        assert (calls, len(steps)) == (["suspend", "resume"] * gives_up_slot, count + gives_up_slot)
+
+    @pytest.mark.parametrize(
+        ("error", "waits"), [(KeyError, True), (asyncio.CancelledError, False)]
+    )
+    def test_only_a_cancellation_does_not_wait_for_a_slot(self, calls, error, waits):
+        steps, parked = without_slot(self.queries(3)), []
+        next(steps), next(steps)
+
+        with pytest.raises(error):
+            parked.append(steps.throw(error()).signal), next(steps)
+
+        assert (calls, parked) == (["suspend", "resume"], ["signal"] * waits)

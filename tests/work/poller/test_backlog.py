@@ -5,7 +5,9 @@ import pytest
 import seawall
 from seawall.core.durations import MILLISECOND, SECOND
 from seawall.work.poller.backlog import Backlog, prefetch_count
+from seawall.work.storage import claims
 from seawall.work.storage.operations import Batch
+from seawall.work.storage.partitions import PartitionClaims
 from tests.work.poller.fakes import Sources
 
 
@@ -215,3 +217,160 @@ def test_one_round_asks_for_at_most_a_thousand_jobs(build):
     rounds.sources.enqueue("a", 32), rounds.poll()
 
     assert rounds.claim(900, prefetch=900) == 1000
+
+
+def test_one_round_claims_from_at_most_32_queues(build):
+    rounds = build(**{f"q{n}": {} for n in range(33)})
+    for queue in rounds.sources.tasks:
+        rounds.sources.enqueue(queue, 1)
+    rounds.poll()
+
+    assert len(rounds.candidates()) == 32
+
+
+def test_a_poll_that_shares_a_round_trip_counts_its_interval_from_the_last_ones_start(build, clock):
+    rounds = build()
+    rounds.go_idle(), clock.advance(0.064)
+    rounds.backlog.add_poll(slow := Batch(), rounds.sources.range, False)
+    clock.advance(0.06), rounds.send(slow)
+
+    def polls_beside_another_statement():
+        (batch := Batch()).add(claims.probe())
+        return rounds.backlog.add_poll(batch, rounds.sources.range, False)
+
+    assert not polls_beside_another_statement()
+    clock.advance(0.004)
+    assert (rounds.poll(forced=False), polls_beside_another_statement()) == (False, True)
+
+
+def test_a_claim_after_a_hint_stands_for_a_poll(build, clock):
+    rounds = build()
+    rounds.go_idle(), clock.advance(0.01), rounds.backlog.hint("a")
+    assert rounds.candidates() == {"a": 0}
+    (batch := Batch()).add(claims.probe())
+
+    assert not rounds.backlog.add_poll(batch, rounds.sources.range, False)
+
+
+@pytest.mark.parametrize(("wait", "candidates"), [(0, {"a": 0}), (1, {})])
+def test_a_hint_leads_to_no_claim_while_the_rate_limit_allows_none(build, clock, wait, candidates):
+    rounds = build()
+    rounds.go_idle(), rounds.backlog.hint("a")
+    rounds.sources["a"].runner.resume_at = clock.now() + wait
+
+    assert rounds.candidates() == candidates
+
+
+def test_a_rate_limit_that_names_its_time_is_asked_again_then(build, clock):
+    rounds = build()
+    rounds.sources.enqueue("a", 1), rounds.go_idle()
+    runner = rounds.sources["a"].runner
+    runner.allowance = lambda *_: setattr(runner, "resume_at", clock.now() + 7 * MILLISECOND)
+
+    assert (rounds.claim(1), rounds.next_in(may_claim=True)) == (0, 7)
+
+
+def test_a_queue_that_gets_no_slot_is_not_asked_for_permits(build):
+    rounds = build()
+    rounds.sources.enqueue("a", 2), rounds.sources.enqueue("b", 2), rounds.go_idle()
+    rounds.sources["b"].runner.allowance = None
+
+    assert (rounds.claim(2), rounds.candidates()) == (2, {"b": 2})
+
+
+def test_the_claims_of_one_round_share_its_bytes(build):
+    rounds = build()
+    rounds.sources.tasks["a"].enqueue_many(["x" * 300, "x" * 600]), rounds.poll()
+
+    rounds.backlog.add_claims(batch := Batch(1000), rounds.backlog.candidates(batch), 5, 0)
+    rounds.send(batch)
+
+    assert [each.payload is None for each in rounds.sources["a"].runner.taken] == [False, True]
+
+
+def test_the_queues_of_other_workers_are_left_alone(build):
+    rounds = build(a={}, c={})
+    others = seawall.Queue("b", rounds.sources.store).task(name="work")(lambda: None)
+    others.enqueue(), others.options(delay=1e-6).enqueue()
+
+    rounds.poll()
+
+    assert (rounds.candidates(), rounds.sources.wakes) == ({}, 0)
+
+
+def test_a_capped_queue_whose_backlog_has_gone_is_polled_again(build):
+    rounds = build(a={"max_running": 2})
+    rounds.sources.enqueue("a", 3), rounds.go_idle(), rounds.sources.tasks["a"].queue.purge("ready")
+    rounds.claim(9)
+
+    rounds.backlog.ended(rounds.sources["a"], 1)
+
+    assert (rounds.next_in(), rounds.poll(), rounds.candidates()) == (2, True, {})
+
+
+class TestPartitions:
+    def test_jobs_with_no_partition_are_claimed_while_no_partition_has_a_turn(self, build):
+        rounds = build(a={"max_running_per_partition": 1})
+        rounds.sources.enqueue("a", 2, partition="p"), rounds.poll(), rounds.claim(1)
+        assert (rounds.poll(), rounds.candidates()) == (True, {})
+
+        rounds.sources.enqueue("a", 1), rounds.poll()
+
+        assert (rounds.claim(2), len(rounds.sources.held)) == (2, 2)
+
+    def test_a_hint_claims_from_the_partitions_of_a_queue_that_has_had_some(self, build):
+        rounds = build()
+        rounds.sources.enqueue("a", 1, partition="p"), rounds.poll(), rounds.claim(9)
+        rounds.go_idle(), rounds.sources.enqueue("a", 1, partition="p"), rounds.backlog.hint("a")
+
+        assert (rounds.claim(1), len(rounds.sources.held)) == (1, 2)
+        assert (rounds.candidates(), rounds.next_in()) == ({}, 2)
+
+    def test_the_last_expected_job_is_followed_by_a_poll(self, build):
+        rounds = build(a={"max_running": 2})
+        rounds.sources.enqueue("a", 5, partition="p"), rounds.go_idle()
+
+        assert [(rounds.claim(1), rounds.candidates(), rounds.next_in()) for _ in range(2)] == [
+            (1, {"a": 1}, 64),
+            (1, {}, 2),
+        ]
+
+    @pytest.mark.parametrize(("turns", "deleted", "millis"), [(1, 0, 64), (1, 1, 0), (0, 0, 0)])
+    def test_only_locked_jobs_make_it_wait_before_the_next_claim(
+        self, build, monkeypatch, turns, deleted, millis
+    ):
+        rounds = build()
+        rounds.sources.enqueue("a", 1, partition="p"), rounds.go_idle()
+        nothing = claims.probe()._replace(result=lambda _: PartitionClaims([], turns, deleted))
+        monkeypatch.setattr("seawall.work.storage.partitions.claim", lambda *_: nothing)
+
+        rounds.claim(1)
+        assert rounds.next_in() == (0 if deleted else 64)
+        rounds.go_idle()
+
+        assert rounds.next_in(may_claim=True) == millis
+
+    def test_a_rate_limit_soon_claims_little_more_than_it_has_permits(self, build, clock):
+        pace = seawall.RateLimiter("a", limit_for_period=4, limit_refresh_period=60, clock=clock)
+        rounds = build(a={"rate_limiter_per_partition": pace})
+        jobs, counts = rounds.sources.enqueue("a", 30, partition="p"), []
+        rounds.sources.store.execute("UPDATE {jobs} SET attempts = 1")  # A retry needs one too.
+        for _ in range(3):
+            rounds.sources.store.execute("UPDATE {partitions} SET turn_at = 0")
+            rounds.poll(), rounds.claim(20)
+            counts.append((sum(job.record().fence for job in jobs), len(rounds.sources.held)))
+
+        assert counts == [(2, 2), (2 + 5, 4), (2 + 5 + 5, 8)]
+
+    def test_stale_turns_are_deleted_in_growing_steps(self, build):
+        rounds, left = build(), []
+        task, store = rounds.sources.tasks["a"], rounds.sources.store
+        task.queue.enqueue_many(task.options(partition=n).prepare() for n in range(40))
+        task.queue.purge("ready"), rounds.sources.enqueue("a", 1, partition="new")
+        store.execute("UPDATE {partitions} SET turn_at = turn_at + 1000000 WHERE name = 'new'")
+        for _ in range(3):
+            rounds.poll(), rounds.claim(1)
+            left += store.read("SELECT count(*) FROM {partitions} WHERE name NOT IN ('', 'new')")[0]
+
+        # Each claim looks at four times as many turns as the last one found stale.
+        assert left == [40 - 1, 40 - 1 - 4, 40 - 1 - 4 - 16]

@@ -108,6 +108,41 @@ def test_a_claim_that_the_worker_never_received_goes_back_for_free(checks, sourc
     assert checks.is_done()
 
 
+def test_with_nothing_to_sweep_claims_are_compared_only_once_after_an_outage(sources, clock):
+    for queue in "ab":
+        sources[queue].runner.retention = None
+    checks, reads = maintenance.Maintenance(sources, None), []
+    [unknown] = claim(sources, "a", 1)
+    for after_outage in (None, False, True, None):
+        clock.advance(1) if after_outage is None else checks.start(after_outage)
+        reads.append(run_round(checks, sources)[0])
+
+    assert reads == [False, False, True, False]
+    assert sources.tasks["a"].get(unknown.id).state == "ready"
+
+
+def test_a_queue_with_no_retention_is_neither_swept_nor_compared(sources):
+    sources["a"].runner.retention = None
+    checks = maintenance.Maintenance(sources, None)
+    claim(sources, "a", 1, lease=-MILLISECOND)
+
+    assert run_round(checks, sources) == (True, False)
+
+
+def test_many_queues_are_checked_fifty_and_swept_ten_at_a_time(tmp_path, clock, hints):
+    with seawall.connect(tmp_path / "many.db") as store:
+        sources = Sources(store, **{f"q{n:02}": {"retention": 0} for n in range(60)})
+        checks = maintenance.Maintenance(sources, SimpleNamespace(hint=hints.append))
+        for queue in list(sources.tasks)[39:]:
+            sources.enqueue(queue, 1)[0].cancel()
+        swept = []
+        for seconds in (0, 0.01, 0.01, 0.48):
+            clock.advance(seconds), run_round(checks, sources)
+            swept.append(sum(len(each.runner.sweeps) for each in sources.all))
+
+    assert (swept, hints) == ([10, 11, 11, 21], [])
+
+
 class TestSlots:
     @pytest.fixture
     def slots(self, clock):
@@ -148,3 +183,21 @@ class TestSlots:
 
         second.asked_at = clock.now()
         assert slots.has_turn(first)
+
+    def test_a_store_is_woken_only_for_a_slot_that_is_free(self, slots, clock):
+        full, older, newer = self.share(slots), self.share(slots), self.share(slots)
+        for share in (older, newer, full):
+            full.reserved = older.reserved = newer.reserved = 0
+            slots.reserve(share), clock.advance(1)
+        assert (slots.reserve(newer), slots.reserve(older)) == (0, 0)
+
+        slots.offer(full)
+        assert older.wakes == []
+        full.reserved = 7
+        slots.offer(full)
+
+        assert (older.wakes, newer.wakes) == ([1], [])
+        assert (slots.has_turn(older), slots.has_turn(newer)) == (True, False)
+
+    def test_more_claims_than_slots_leave_none_free(self, slots):
+        assert slots.reserve(self.share(slots, held=9)) == 0

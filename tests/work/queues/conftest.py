@@ -1,6 +1,7 @@
 import pytest
 
 import seawall
+from tests.work.queues.host import Host
 
 
 @pytest.fixture
@@ -20,3 +21,17 @@ def build(sql_store):
 @pytest.fixture
 def queue(build):
     return build()
+
+
+@pytest.fixture
+def build_host(tmp_path, clock):
+    hosts = []
+    with seawall.connect(tmp_path / "store.db") as store:
+        yield lambda **settings: hosts.append(Host(store, clock, **settings)) or hosts[-1]
+        for each in hosts:
+            each.close()
+
+
+@pytest.fixture
+def host(build_host):
+    return build_host()

@@ -1,15 +1,19 @@
 """What happens to enqueues that wait for another one's commit, and then share the next."""
 
 import asyncio
+import threading
 from concurrent.futures import ThreadPoolExecutor
+from queue import SimpleQueue
+from types import SimpleNamespace
 
 import pytest
 
 import seawall
+from seawall.core.durations import SECOND
 from seawall.stores.base import TIMEOUT
 from seawall.work.queues import producer
 from seawall.work.storage import inserts
-from tests.support.calls import Script, eventually, record, settle
+from tests.support.calls import Script, eventually, holds_after_fork, record, settle
 
 
 @pytest.fixture
@@ -119,3 +123,164 @@ def test_one_call_may_enqueue_exactly_its_limit(define, monkeypatch, bound, valu
         task.enqueue_many([2, 3, 4])
 
     assert waiting(task) == [0, 1]
+
+
+def test_a_group_has_up_to_500_jobs(define, monkeypatch):
+    task, sizes, add = define(), [], inserts.add
+    monkeypatch.setattr(inserts, "add", lambda *args: sizes.append(len(args[1])) or add(*args))
+
+    enqueue_behind_a_commit(task, 501)
+
+    assert sizes == [500, 1]
+
+
+def test_only_small_jobs_with_no_key_wait_for_a_group(define):
+    task, small = define(), "x" * (16_384 - len('[[""],{}]'))
+
+    async def main():
+        task.queue._producer._committing.acquire()
+        grouped = asyncio.create_task(task.enqueue_async(small))
+        await task.enqueue_async(small + "x")
+        await task.options(key="k").enqueue_async("key")
+        await task.options(key="d", debounce="1h").enqueue_async("debounced")
+        await task.enqueue_many_async(["a", "b"])
+        assert (task.queue.stats().depth, grouped.done()) == (5, False)
+        task.queue._producer._release_lock()
+        await grouped
+
+    asyncio.run(main())
+
+
+def test_a_lone_enqueue_needs_no_other_thread_and_a_plain_one_no_conditions(define, monkeypatch):
+    task, threads, add = define(), [], inserts.add
+    monkeypatch.setattr(inserts, "add", lambda *a: threads.append(threading.get_ident()) or add(*a))
+
+    task.enqueue(0), task.enqueue(1), task.options(priority=-1).enqueue(2)
+
+    assert (threads, waiting(task)) == ([threading.get_ident()], [0, 1, 2])
+
+
+def test_an_enqueue_that_has_given_up_on_its_group_stores_nothing(define, mode, monkeypatch, clock):
+    task = define()
+    monkeypatch.setattr(producer, "SYSTEM_CLOCK", clock)
+    clock.advance(100), task.queue._producer._committing.acquire()
+
+    with ThreadPoolExecutor(1) as pool:
+        late = pool.submit(mode.method, task, "enqueue", 0)
+        clock.wait_for_waiters(), clock.advance(19.999)
+        assert clock.waiting == 1
+        clock.advance(0.001)
+        with pytest.raises(seawall.StoreUnavailable, match="did not answer within 20s"):
+            late.result(30)
+    task.queue._producer._release_lock()
+
+    assert (task.enqueue(1).duplicate, waiting(task)) == (False, [1])
+
+
+class TestOneKey:
+    """Each commit waits for the test's answer, as if an open transaction had its key."""
+
+    @pytest.fixture
+    def task(self, define, clock, monkeypatch):
+        task = define().options(key="k")
+        task.enqueue(0).cancel()
+        store, self.timeouts, self.answers = task.queue.store, [], SimpleQueue()
+        batch = store.batch
+
+        def held(statements, timeout):
+            self.timeouts.append(timeout / SECOND)
+            if error := self.answers.get(timeout=30):
+                raise error
+            return batch(statements)
+
+        clock.advance(100)
+        monkeypatch.setattr(producer, "SYSTEM_CLOCK", clock)
+        monkeypatch.setattr(store, "batch", held)
+        return task
+
+    @pytest.fixture
+    def calls(self, task, clock):
+        with ThreadPoolExecutor(3) as pool:
+            first = pool.submit(task.enqueue, 1)
+            eventually(lambda: self.timeouts)
+            others = [pool.submit(task.enqueue, 2) for _ in range(2)]
+            clock.wait_for_waiters(2)
+            yield first, *others
+            for _ in range(3):
+                self.answers.put(None)
+
+    def test_after_the_first_commit_the_others_go_together(self, calls, clock):
+        clock.advance(4), self.answers.put(None)
+
+        eventually(lambda: self.timeouts == [10, 6, 6])
+
+    def test_after_a_failed_commit_only_the_next_tries(self, calls, clock):
+        clock.advance(9.9999), self.answers.put(seawall.StoreUnavailable())
+
+        eventually(lambda: len(self.timeouts) == 2 and clock.waiting)
+        assert self.timeouts == [10, 0.001]
+
+    def test_the_others_wait_no_longer_than_a_commit(self, calls, clock):
+        clock.advance(10)
+
+        for each in calls[1:]:
+            with pytest.raises(seawall.StoreUnavailable, match="did not answer within 10s"):
+                each.result(30)
+        assert self.timeouts == [10]
+
+
+@pytest.mark.parametrize("keys", ["a", "abc"])
+def test_a_job_whose_keys_holder_has_just_ended_is_stored_after_all(
+    define, monkeypatch, clock, keys
+):
+    task, add, sizes = define(), inserts.add, []
+    holder, seen = task.options(key="a").enqueue("old"), record(task.queue)
+
+    def racing(queue, jobs, *others):
+        def result(rows):
+            found = operation.result(rows)
+            if holder.id in found.ids:
+                holder.cancel()
+            return found._replace(ids=[None if it == holder.id else it for it in found.ids])
+
+        sizes.append(len(jobs))
+        operation = add(queue, jobs, *others)
+        return operation._replace(result=result)
+
+    (
+        monkeypatch.setattr(inserts, "add", racing),
+        monkeypatch.setattr(producer, "SYSTEM_CLOCK", clock),
+    )
+
+    jobs = task.queue.enqueue_many(task.options(key=key).prepare(key) for key in keys)
+
+    assert [(job.record().key, job.duplicate) for job in jobs] == [(key, False) for key in keys]
+    assert (sizes, clock.sleeps) == ([len(keys), 1], [0.001])
+    assert sorted(it.job for it in seen if it.type == "ENQUEUED") == sorted(it.id for it in jobs)
+
+
+@pytest.mark.parametrize(
+    ("count", "size", "seconds"),
+    [(2, 10, 10), (20_000, 10, 20), (4, 2**20 - 1, 10), (4, 2**20, 20), (32, 2**20, 90)],
+)
+def test_a_large_commit_gets_more_time(define, monkeypatch, count, size, seconds):
+    task, timeouts = define(), []
+    job = task.prepare("x" * (size - len('[[""],{}]')))
+    operation = SimpleNamespace(notifying=lambda *_: operation)
+    operation.run = lambda store, timeout: timeouts.append(timeout / SECOND) or 1 / 0
+    monkeypatch.setattr(inserts, "add", lambda *_: operation)
+
+    with pytest.raises(ZeroDivisionError):
+        task.queue.enqueue_many([job] * count)
+
+    assert timeouts == [seconds]
+    if count == 32:
+        with pytest.raises(seawall.InvalidPayload, match="32 MiB"):
+            task.queue.enqueue_many([job] * 32 + [task.prepare(0)])
+
+
+def test_a_forked_child_does_not_wait_for_its_parents_commit(define):
+    task = define()
+    task.queue._producer._committing.acquire()
+
+    assert holds_after_fork(lambda: not task.queue._producer._committing.locked())
