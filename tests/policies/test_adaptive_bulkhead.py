@@ -1,9 +1,8 @@
 import asyncio
 import contextlib
-import os
 import random
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 
 import httpx
 import pytest
@@ -11,8 +10,9 @@ import requests
 
 import seawall
 from seawall import events
+from seawall.core import abandoned
 from seawall.simulation import Incident, Outcome, Scenario, simulate
-from tests.support.calls import Script, eventually, record, settle, types_of
+from tests.support.calls import Script, eventually, holds_after_fork, record, settle, types_of
 
 
 def run(scenario, *, processes=1, seed=0, timeout=None, **settings):
@@ -126,6 +126,50 @@ def test_calls_that_hang_do_not_stop_it_from_measuring(clock):
         assert bulkhead.metrics.recent_latency == pytest.approx(0.25)
 
 
+def test_the_time_that_a_call_waits_for_its_own_client_is_not_latency(clock):
+    bulkhead = seawall.AdaptiveBulkhead("a", clock=clock, initial_limit=2)
+    with bulkhead.guard() as download:
+        bulkhead.pause_timing(download.ticket)
+        for _ in range(25):
+            bulkhead.call(clock.advance, 0.25)
+
+        assert bulkhead.metrics.recent_latency == pytest.approx(0.25)
+
+
+def test_the_work_that_a_call_leaves_running_is_not_latency(clock):
+    bulkhead = seawall.AdaptiveBulkhead("a", clock=clock, initial_limit=2)
+    for _ in range(25):
+        with bulkhead.guard():
+            clock.advance(0.25)
+            abandoned.abandon(work := Future())
+        clock.advance(9)
+        work.set_result(None)
+
+    assert bulkhead.metrics.recent_latency == pytest.approx(0.25)
+
+
+def test_only_a_change_by_a_whole_call_is_an_event(clock):
+    bulkhead = seawall.AdaptiveBulkhead("a", clock=clock, initial_limit=2)
+    changes = record(bulkhead, events.AdaptiveBulkheadLimitChanged)
+
+    # The limit goes from 2 to 1.9, and then to 1.
+    for seconds in [0.1] * 20 + [0.4] * 40:
+        bulkhead.call(clock.advance, seconds)
+
+    assert [(each.from_limit, each.to_limit) for each in changes] == [(2, 1)]
+
+
+@pytest.mark.parametrize(("level", "limit"), [("low", 6), ("normal", 5)])
+def test_after_a_stall_the_limit_rises_just_enough_to_admit_the_call(clock, level, limit):
+    bulkhead = seawall.AdaptiveBulkhead("a", clock=clock, initial_limit=4)
+    changes = record(bulkhead, events.AdaptiveBulkheadLimitChanged)
+    with contextlib.ExitStack() as streams, seawall.priority(level):
+        fill(bulkhead, streams, level)
+        clock.advance(1.1)
+
+        assert bulkhead.call(lambda: [each.to_limit for each in changes]) == [limit]
+
+
 def test_streams_that_fill_the_limit_do_not_shut_out_other_calls_for_good(clock):
     bulkhead = seawall.AdaptiveBulkhead("a", clock=clock)
     guard = seawall.Pipeline(bulkhead, fallback=lambda error, _: clock.advance(0.1) or "refused")
@@ -203,19 +247,45 @@ def test_a_waiter_is_rejected_when_its_wait_times_out(mode, clock):
     assert types_of(heard) == ["CALL_PERMITTED", "CALL_REJECTED", "CALL_FINISHED"]
 
 
-def test_a_waiter_cancelled_just_as_it_is_served_returns_the_permit():
+@pytest.mark.parametrize("is_served", [False, True])
+def test_a_cancelled_waiter_keeps_neither_its_place_nor_a_permit(is_served):
     bulkhead = seawall.AdaptiveBulkhead("a", max_limit=1, max_wait_duration=60)
+    finished = record(bulkhead, events.AdaptiveBulkheadCallFinished)
 
     async def main():
         async with bulkhead.guard():
+            assert bulkhead.metrics.waiting_calls == 0
             waiter = asyncio.create_task(bulkhead.call_async(asyncio.sleep, 0))
             await settle()
+            if not is_served:
+                waiter.cancel()
+                await settle()
         waiter.cancel()
         await asyncio.wait([waiter])
+        assert waiter.cancelled()
 
     asyncio.run(main())
 
+    metrics = bulkhead.metrics
+    assert (metrics.running_calls, metrics.waiting_calls, len(finished)) == (0, 0, 1 + is_served)
+
+
+def test_a_waiter_whose_loop_has_closed_gets_no_permit(clock):
+    bulkhead = seawall.AdaptiveBulkhead("a", clock=clock, max_limit=1, max_wait_duration=5)
+    loop = asyncio.new_event_loop()
+    loop.set_exception_handler(lambda loop, context: None)
+
+    with bulkhead.guard():
+        stranded = loop.create_task(bulkhead.call_async(asyncio.sleep, 0))
+        loop.run_until_complete(settle())
+        loop.close()
+        clock.advance(0.25)
+
     assert (bulkhead.metrics.running_calls, bulkhead.metrics.waiting_calls) == (0, 0)
+    stranded.get_coro().close()
+    for _ in range(25):
+        bulkhead.call(clock.advance, 0.25)
+    assert bulkhead.metrics.recent_latency == pytest.approx(0.25)
 
 
 def test_a_thread_that_timed_out_keeps_its_permit_until_it_ends():
@@ -260,6 +330,8 @@ def test_a_predicate_that_raises_does_not_leak_the_permit():
         bulkhead.call(int)
     with pytest.raises(AttributeError):
         bulkhead.call(Script(OSError()))
+    with bulkhead.guard():  # A block has no result to ask about.
+        pass
 
     assert bulkhead.metrics.running_calls == 0
 
@@ -297,15 +369,31 @@ def test_new_bounds_act_at_once():
         bulkhead.update(min_limit=6)
 
 
-@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
-@pytest.mark.filterwarnings("ignore::DeprecationWarning")
-def test_a_forked_child_has_all_its_permits():
-    bulkhead = seawall.AdaptiveBulkhead("a", max_limit=1)
-    with bulkhead.guard():
-        if (child := os.fork()) == 0:
-            os._exit(0 if bulkhead.metrics.available_concurrent_calls == 1 else 1)
+def test_a_higher_minimum_admits_those_who_wait(clock):
+    bulkhead = seawall.AdaptiveBulkhead("a", clock=clock, initial_limit=1, max_wait_duration=5)
 
-    assert os.waitpid(child, 0)[1] == 0
+    async def main():
+        async with bulkhead.guard():
+            waiter = asyncio.create_task(bulkhead.call_async(asyncio.sleep, 0))
+            await settle()
+            bulkhead.update(min_limit=2)
+            await settle()
+            assert waiter.done()
+
+    asyncio.run(main())
+
+
+def test_a_forked_child_has_all_its_permits_and_gains_none_from_its_parents_calls():
+    bulkhead = seawall.AdaptiveBulkhead("a", max_limit=1)
+
+    def has_one_permit():
+        before = bulkhead.metrics.available_concurrent_calls
+        calls.close()
+        return before == bulkhead.metrics.available_concurrent_calls == 1
+
+    with contextlib.ExitStack() as calls:
+        calls.enter_context(bulkhead.guard())
+        assert holds_after_fork(has_one_permit)
 
 
 @pytest.mark.parametrize(

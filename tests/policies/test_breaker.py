@@ -139,6 +139,44 @@ def test_a_late_result_counts_only_in_the_state_that_admitted_it(breaker, clock)
     assert policy.metrics.buffered_calls == 0
 
 
+def test_a_success_cannot_open_a_breaker_that_has_left_its_state_meanwhile(breaker):
+    policy = breaker(sliding_window_size=3)
+    fail(policy, 2)
+    policy.subscribe(lambda _: policy.transition_to("DISABLED"), events.CircuitBreakerSuccess)
+
+    succeed(policy)
+
+    assert policy.state == "DISABLED"
+
+
+@pytest.mark.parametrize(
+    ("state", "seconds", "text", "retry_after"),
+    [
+        ("OPEN", 10, "OPEN for another 1ns", 1e-9),
+        ("FORCED_OPEN", 10, "FORCED_OPEN", None),
+        ("HALF_OPEN", 61, "HALF_OPEN and has admitted all of its probes", None),
+    ],
+)
+def test_what_a_rejection_says(breaker, clock, state, seconds, text, retry_after):
+    policy = breaker(initial_state=state, max_wait_duration_in_half_open_state=99)
+    with ExitStack() as probes, pytest.raises(seawall.CallNotPermitted) as raised:
+        for pause in (0, 0, seconds) if state == "HALF_OPEN" else (seconds,):
+            clock.advance(pause)
+            probes.enter_context(policy.guard())
+
+    assert str(raised.value) == f"circuit breaker 'b' is {text}"
+    assert raised.value.retry_after == retry_after
+
+
+def test_failed_probes_emit_a_transition_and_no_exceeded_rate(breaker):
+    policy = half_open(breaker())
+    received = record(policy)
+
+    fail(policy, 2)
+
+    assert types_of(received) == ["ERROR", "ERROR", "STATE_TRANSITION"]
+
+
 def test_probes_are_counted_in_total_not_at_a_time(breaker):
     policy = half_open(breaker())
 
@@ -221,7 +259,9 @@ def test_timed_transitions_follow_one_another_while_nobody_looks(breaker, clock)
 
     moves = record(policy)
     clock.advance("3650d")
-    assert policy.state in ("OPEN", "HALF_OPEN")
+    assert (state := policy.state) in ("OPEN", "HALF_OPEN")
+    clock.advance(4)
+    assert policy.state == state
     assert len(moves) < 50
 
 
@@ -247,6 +287,11 @@ def test_the_open_wait_grows_to_its_cap_and_starts_over_after_closing(breaker, c
     assert open_waits(policy, clock, 1) == [10]
 
 
+def test_a_breaker_that_starts_open_has_the_first_wait(breaker):
+    with pytest.raises(seawall.CallNotPermitted, match="another 10s"):
+        breaker(initial_state="OPEN", enable_exponential_backoff=True).call(int)
+
+
 def test_the_open_wait_can_be_randomized(breaker, clock):
     waits = open_waits(breaker(enable_randomized_wait=True), clock, 20)
 
@@ -261,6 +306,14 @@ def test_thresholds_compare_as_in_resilience4j(breaker):
     fail(policy, 2)
 
     assert policy.state == "OPEN"
+
+
+def test_no_threshold_is_so_low_that_healthy_calls_reach_it(breaker):
+    policy = breaker(failure_rate_threshold=1e-60, slow_call_rate_threshold=1e-60)
+
+    succeed(policy, 3)
+
+    assert policy.state == "CLOSED"
 
 
 def test_events_come_in_resilience4js_order(breaker, clock, mode):
@@ -327,6 +380,36 @@ def test_totals_time_every_call_and_forget_an_old_longest(breaker, clock):
     assert policy.metrics.total_successful.longest == 1
 
 
+@pytest.mark.parametrize("key", [None, "k"])
+@pytest.mark.parametrize("window", [{}, {"sliding_window_size": 9, "minimum_number_of_calls": 1}])
+def test_the_longest_call_is_reported_for_a_minute_more(breaker, clock, key, window):
+    policy, longest = breaker(**window), []
+    guard = policy.for_key(key) if key else policy
+    for seconds in (3, 1, 1, 1):
+        guard.call(clock.advance, seconds)
+
+    for pause in (0, 58, 0, 56):
+        clock.advance(pause)
+        longest.append(policy.metrics.total_successful.longest)
+        guard.call(clock.advance, 1)
+
+    totals = policy.metrics.total_successful
+    assert (longest, totals.count, totals.seconds) == ([3, 3, 1, 1], 8, 10)
+
+
+@pytest.mark.parametrize("judge", [None, bool])
+def test_every_success_tells_its_duration(breaker, clock, judge):
+    policy = breaker(record_result_predicate=judge)
+    received = record(policy)
+
+    for seconds in (3, 1, 2):
+        policy.call(clock.advance, seconds)
+
+    assert [(each.type, each.duration) for each in received] == [
+        ("SUCCESS", it) for it in (3, 1, 2)
+    ]
+
+
 def test_a_change_of_state_is_logged(breaker, caplog):
     with caplog.at_level(logging.WARNING, "seawall"):
         fail(breaker(), 2)
@@ -363,12 +446,24 @@ def test_update_keeps_the_state_and_the_calls_that_still_fit(breaker):
     assert policy.state == "OPEN"
 
 
+def test_a_new_type_of_window_starts_empty(breaker, clock):
+    policy = breaker()
+    fail(policy)
+
+    policy.update(sliding_window_type="time_based")
+    fail(policy)
+
+    assert policy.metrics.buffered_calls == 1
+    clock.advance(2)
+    assert policy.metrics.buffered_calls == 0
+
+
 def test_a_half_open_phase_keeps_its_probes_through_an_update(breaker):
     policy = half_open(breaker())
 
     with ExitStack() as probes:
         probes.enter_context(policy.guard())
-        policy.update(permitted_number_of_calls_in_half_open_state=1)
+        policy.update(permitted_number_of_calls_in_half_open_state=1, sliding_window_size=9)
         probes.enter_context(policy.guard())
 
     assert policy.state == "CLOSED"
@@ -432,6 +527,8 @@ def test_slow_calls_are_counted_separately_by_outcome(breaker, clock):
     metrics = policy.metrics
     assert (metrics.failed_calls, metrics.slow_calls) == (3, 2)
     assert (metrics.slow_failed_calls, metrics.slow_successful_calls) == (1, 1)
+    succeed(policy, 10)
+    assert (policy.metrics.slow_calls, policy.metrics.slow_failed_calls) == (0, 0)
 
 
 def test_a_longer_window_does_not_bring_back_calls_that_had_left(breaker, clock):

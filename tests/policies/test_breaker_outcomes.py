@@ -43,6 +43,11 @@ def test_a_record_list_replaces_the_default_and_an_ignore_list_adds_to_it():
     assert outcome_of(declined, record_exceptions=Exception) == "failure"
     assert outcome_of(declined, ignore_exceptions=KeyError) == "success"
     assert outcome_of(Script(KeyError())) == "failure"
+    assert outcome_of(Script(KeyError()), record_failure_predicate=lambda _: False) == "success"
+
+
+def test_a_policy_that_is_used_wrongly_inside_says_nothing_about_the_dependency():
+    assert outcome_of(lambda: asyncio.run(seawall.Bulkhead("h").call_async(int))) == "ignored"
 
 
 def in_task_groups(*errors):
@@ -81,14 +86,24 @@ def test_a_group_is_classified_by_its_leaves(leaves, settings, outcome):
     assert outcome_of(in_task_groups(*(leaf() for leaf in leaves)), **settings) == outcome
 
 
-def half_open(clock, **settings):
+def half_open(clock, probes=2, **settings):
     return seawall.CircuitBreaker(
         "b",
         clock=clock,
         initial_state="HALF_OPEN",
-        permitted_number_of_calls_in_half_open_state=2,
+        permitted_number_of_calls_in_half_open_state=probes,
         **settings,
     )
+
+
+def hang(breaker, stack, tries=9):
+    """Starts calls that end with `stack`. Returns how many were admitted."""
+    admitted = 0
+    with suppress(seawall.CallNotPermitted):
+        while admitted < tries:
+            stack.enter_context(breaker.guard())
+            admitted += 1
+    return admitted
 
 
 def test_streams_that_are_left_early_close_it(clock):
@@ -137,6 +152,46 @@ def test_probes_that_all_hang_are_replaced_only_once_for_each_wait(clock):
     assert admitted == 6
 
 
+def test_only_the_probes_that_hang_are_replaced_and_only_once_all_have_started(clock):
+    breaker = half_open(clock, probes=4)
+    breaker.call(int)
+    with ExitStack() as probes:
+        hang(breaker, probes, tries=1)
+        clock.advance(61)
+        assert hang(breaker, probes) == 2
+        clock.advance(61)
+        assert hang(breaker, probes) == 3
+
+
+@pytest.mark.parametrize(("ignored", "replaced", "free"), [(1, 0, 1), (3, 1, 3)])
+def test_each_ignored_probe_frees_one_place_up_to_the_number_of_probes(
+    clock, ignored, replaced, free
+):
+    breaker = half_open(clock, probes=3, ignore_exceptions=KeyError)
+    with ExitStack() as others:
+        with suppress(KeyError), ExitStack() as first:
+            hang(breaker, first, tries=ignored), hang(breaker, others)
+            clock.advance(61 * replaced)
+            hang(breaker, others, tries=replaced)
+            raise KeyError
+
+        assert hang(breaker, others) == free
+
+
+def test_a_generator_that_is_closed_late_is_not_a_slow_call(clock):
+    breaker = seawall.CircuitBreaker("b", clock=clock)
+
+    def rows():
+        with breaker.guard():
+            yield
+
+    next(stream := rows())
+    clock.advance(61)
+    stream.close()
+
+    assert breaker.metrics.buffered_calls == 0
+
+
 @pytest.mark.parametrize(("seconds", "state"), [(5, "CLOSED"), (6, "OPEN")])
 def test_a_call_that_is_cancelled_after_the_slow_threshold_is_slow(clock, seconds, state):
     breaker = seawall.CircuitBreaker(
@@ -153,3 +208,4 @@ def test_a_call_that_is_cancelled_after_the_slow_threshold_is_slow(clock, second
     asyncio.run(main())
 
     assert (breaker.state, breaker.metrics.failed_calls) == (state, 0)
+    assert breaker.metrics.buffered_calls == (state == "OPEN")

@@ -1,5 +1,5 @@
 import asyncio
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 
 import pytest
@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import seawall
+from seawall.core import abandoned
 from seawall.testing import ManualClock
 from tests.support.calls import Script, record, settle, types_of
 
@@ -128,6 +129,44 @@ def test_a_lower_limit_takes_hold_as_permits_return(clock):
         assert free(bulkhead) == 0
         with pytest.raises(seawall.BulkheadFull):
             bulkhead.call(int)
+
+    assert free(bulkhead) == 1
+
+
+EVERY_KIND = pytest.mark.parametrize(
+    "build",
+    [
+        lambda: seawall.Bulkhead("h", max_concurrent_calls=1),
+        lambda: seawall.Bulkhead("h", max_concurrent_calls=1).for_key("k"),
+        lambda: seawall.AdaptiveBulkhead("h", max_limit=1),
+    ],
+    ids=["fixed", "keyed", "adaptive"],
+)
+
+
+@EVERY_KIND
+@pytest.mark.parametrize("has_older_work", [False, True])
+def test_a_call_keeps_its_permit_for_its_own_abandoned_work_only(build, has_older_work):
+    bulkhead, older, own = build(), Future(), Future()
+    bulkhead.call(int)
+    if has_older_work:
+        abandoned.abandon(older)
+
+    bulkhead.call(abandoned.abandon, own)
+    while_it_runs = free(bulkhead)
+    own.set_result(None)
+    afterwards = free(bulkhead)
+    older.set_result(None)
+
+    assert (while_it_runs, afterwards) == (0, 1)
+
+
+@EVERY_KIND
+def test_the_permit_comes_back_if_older_abandoned_work_ends_during_the_call(build):
+    bulkhead = build()
+    abandoned.abandon(older := Future())
+
+    bulkhead.call(older.set_result, None)
 
     assert free(bulkhead) == 1
 

@@ -29,8 +29,12 @@ def test_being_on_is_logged(caplog):
     assert caplog.messages == []
 
     chaos.update(enabled=True)
+    seawall.Chaos("c", enabled=True, latency_rate=7)
 
-    assert caplog.messages == ["chaos 'c' is on: it fails 5% of calls and delays 0%"]
+    assert caplog.messages == [
+        "chaos 'c' is on: it fails 5% of calls and delays 0%",
+        "chaos 'c' is on: it fails 0% of calls and delays 7%",
+    ]
 
 
 @pytest.mark.parametrize("value", ["false", "FALSE", "0", "off", " no ", "flase"])

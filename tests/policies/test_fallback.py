@@ -1,5 +1,9 @@
 import asyncio
 import contextvars
+import gc
+import uuid
+import weakref
+from contextlib import nullcontext
 
 import celery.exceptions
 import pytest
@@ -86,6 +90,39 @@ def test_a_signature_that_would_fail_in_an_outage_is_rejected_when_decorating(fa
         seawall.Pipeline(fallback=fallback)(rating)
 
 
+def annotated_as_text(cause, product: "Product"): ...  # noqa: F821
+
+
+@pytest.mark.parametrize(
+    ("fn", "fallback", "fits"),
+    [
+        (lambda: 0, lambda error, extra: 0, False),
+        (lambda *args, fresh: 0, lambda error, fresh: 0, False),
+        (lambda *args, **kwargs: 0, lambda error, product: 0, True),
+        (lambda product, *args, **kwargs: 0, lambda *args, **kwargs: 0, True),
+        (lambda product: 0, lambda cause, product, *, error=None: 0, True),
+        (lambda product: 0, annotated_as_text, True),
+    ],
+)
+def test_which_signatures_fit(fn, fallback, fits):
+    with nullcontext() if fits else pytest.raises(TypeError, match="must take the error"):
+        seawall.Fallback(fallback)(fn)
+
+
+def test_the_error_is_freed_without_the_garbage_collector(mode):
+    class Outage(ConnectionError):
+        pass
+
+    def fail():
+        raise Outage
+
+    gc.disable()
+    try:
+        assert mode.call(seawall.Fallback(lambda error: weakref.ref(error)), fail)() is None
+    finally:
+        gc.enable()
+
+
 def test_a_method_passes_its_instance_after_the_error():
     class Shop:
         @seawall.Fallback(lambda error, self, sku: (type(self), sku))
@@ -95,7 +132,7 @@ def test_a_method_passes_its_instance_after_the_error():
     assert Shop().stock("a") == (Shop, "a")
 
 
-@pytest.mark.parametrize("fallback", ["stale", {OSError: 0}, {"OSError": int}])
+@pytest.mark.parametrize("fallback", ["stale", {OSError: 0}, {"OSError": int}, {SystemExit: int}])
 def test_what_is_not_a_fallback_is_rejected(fallback):
     with pytest.raises(TypeError, match="fallback"):
         seawall.Pipeline(fallback=fallback)
@@ -155,10 +192,22 @@ def test_a_group_is_answered_only_if_every_leaf_has_a_handler(mode):
         mode.call(guard, Script(ExceptionGroup("", [reset, KeyError()])))
 
 
-def test_a_catch_all_gets_the_whole_group(mode):
+@pytest.mark.parametrize("keys", [[Exception], [ExceptionGroup], [ExceptionGroup, OSError]])
+def test_a_catch_all_or_a_handler_of_groups_gets_the_whole_group(mode, keys):
     group = ExceptionGroup("", [ConnectionError(), TimeoutError()])
+    guard = seawall.Fallback(dict.fromkeys(keys, lambda error: error))
 
-    assert mode.call(seawall.Fallback(lambda error: error), Script(group)) is group
+    assert mode.call(guard, Script(group)) is group
+
+
+def test_a_group_is_logged_if_any_leaf_may_be_a_bug(caplog):
+    def fail():
+        raise ExceptionGroup("", [TimeoutError(), KeyError()])
+
+    fail.__qualname__ = str(uuid.uuid4())  # Each function is logged once a minute.
+    seawall.Fallback(Script(0)).call(fail)
+
+    assert "which failed with an error that is not transient" in caplog.text
 
 
 def test_a_catch_all_logs_what_may_be_a_bug_once_and_without_its_text(mode, caplog, request):

@@ -5,6 +5,7 @@ import logging
 import os
 import random
 import threading
+import uuid
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 
@@ -13,7 +14,7 @@ import pytest
 import seawall
 from seawall import Bulkhead, BulkheadFull, CallNotPermitted, CircuitBreaker, Pipeline, events
 from seawall.policies.bulkhead import keys as bulkhead_keys
-from tests.support.calls import Script, eventually, holds_after_fork, record, settle
+from tests.support.calls import Script, eventually, holds_after_fork, record, settle, types_of
 
 
 def tenant_of(tenant, *_):
@@ -47,6 +48,10 @@ class TestBreaker:
         clock.advance(61)
         assert mode.call(by_tenant, str, "a") == "a"
         assert (breaker.for_key("a").state, breaker.open_keys()) == ("CLOSED", {})
+        assert (breaker.metrics.open_keys, breaker.for_key("a").metrics.total_not_permitted) == (
+            0,
+            1,
+        )
 
     @pytest.mark.parametrize("window", ["COUNT_BASED", "TIME_BASED"])
     @pytest.mark.parametrize("seed", range(5))
@@ -104,26 +109,78 @@ class TestBreaker:
 
         for number in range(50, 80):
             breaker.for_key(number).call(int)
+            assert breaker.metrics.keys == max(99 - number, number - 49)
 
-        assert breaker.metrics.keys == 30
-
-    def test_a_failure_counts_even_if_its_key_was_dropped_meanwhile(self, breaker):
+    @pytest.mark.parametrize("is_slow", [False, True])
+    def test_a_bad_call_counts_even_if_its_key_was_dropped_meanwhile(self, breaker, clock, is_slow):
         breaker.update(max_keys=2)
 
-        with suppress(OSError), breaker.for_key("slow").guard():
+        with suppress(OSError), breaker.for_key("bad").guard():
             for number in range(10):
                 breaker.for_key(number).call(int)
+            clock.advance(61) if is_slow else Script(OSError())()
+
+        assert breaker.for_key("bad").metrics.buffered_calls == 1
+
+    @pytest.mark.parametrize("is_dropped", [False, True])
+    def test_a_late_failure_counts_only_in_the_state_that_admitted_it(self, breaker, is_dropped):
+        key, states = breaker.for_key("a"), ["OPEN", "HALF_OPEN" if is_dropped else "CLOSED"]
+
+        with suppress(OSError), key.guard():
+            if is_dropped:
+                breaker.reset()
+            for state in states:
+                key.transition_to(state)
             raise OSError
 
-        assert breaker.for_key("slow").metrics.failed_calls == 1
+        assert (key.state, key.metrics.buffered_calls) == (states[-1], 0)
 
-    def test_a_table_full_of_open_keys_admits_new_ones(self, breaker, caplog):
+    def test_a_key_is_not_idle_when_its_long_call_has_just_failed(self, breaker, clock):
         breaker.update(max_keys=1)
-        fail(breaker.for_key("a"), 4)
+        with suppress(OSError), breaker.for_key("a").guard():
+            clock.advance("1h")
+            raise OSError
+
+        breaker.for_key("b").call(int)
+
+        assert breaker.for_key("a").metrics.failed_calls == 1
+
+    def test_a_table_full_of_open_keys_admits_new_ones_and_warns_once(self, clock, caplog):
+        # Each name is logged once a minute.
+        breaker = CircuitBreaker(str(uuid.uuid4()), consecutive_failures=1, max_keys=1, clock=clock)
+        fail(breaker.for_key("a"))
+        assert "max_keys" not in caplog.text
+
+        fail(breaker.for_key("b"), 2)
 
         assert breaker.for_key("b").call(int) == 0
-        assert breaker.open_keys() == {"a": "OPEN"}
-        assert "max_keys" in caplog.text
+        assert (breaker.open_keys(), breaker.metrics.keys) == ({"a": "OPEN"}, 1)
+        assert caplog.text.count("max_keys") == 1
+
+    @pytest.mark.parametrize(("open_keys", "kept"), [(31, [1, 1]), (32, [0, 1])])
+    def test_a_new_key_looks_at_32_old_ones_for_room(self, breaker, caplog, open_keys, kept):
+        breaker.update(max_keys=open_keys + 1)
+        for number in range(open_keys):
+            breaker.for_key(number).transition_to("OPEN")
+        breaker.for_key("healthy").call(int)
+        new, counts = breaker.for_key("new"), []
+
+        for _ in range(2):
+            new.call(int)
+            counts.append(min(new.metrics.buffered_calls, 1))
+
+        assert counts == kept
+        assert caplog.text.count("went from CLOSED to OPEN") <= 20
+
+    def test_a_key_whose_probes_ran_out_of_time_is_not_listed_as_open(self, breaker, clock):
+        breaker.update(
+            max_wait_duration_in_half_open_state=5, transition_to_state_after_wait_duration="CLOSED"
+        )
+        for state in ("OPEN", "HALF_OPEN"):
+            breaker.for_key("a").transition_to(state)
+        clock.advance(5)
+
+        assert breaker.open_keys() == {}
 
     def test_a_state_that_is_forced_on_the_breaker_applies_to_every_key(self, breaker):
         fail(breaker.for_key("a"), 4)
@@ -183,10 +240,14 @@ class TestBreaker:
         assert breaker.for_key("a").metrics.failed_calls == 1
 
     @pytest.mark.parametrize(("pause", "keys"), [(599, 2), (600, 1)])
-    def test_a_key_is_idle_ten_minutes_after_its_last_call(self, breaker, clock, pause, keys):
+    @pytest.mark.parametrize("changes", [{}, {"log_keys": True}])
+    def test_a_key_is_idle_ten_minutes_after_its_last_call(
+        self, breaker, clock, pause, keys, changes
+    ):
         for wait in (300, pause):
             breaker.for_key("old").call(int)
             clock.advance(wait)
+            breaker.update(**changes)
 
         breaker.for_key("new").call(int)
 
@@ -374,15 +435,45 @@ class TestBulkhead:
         end.set()
         eventually(lambda: bulkhead.metrics.keys == 0)
 
-    @pytest.mark.filterwarnings("ignore:.*multi-threaded.*fork")
-    def test_a_forked_child_starts_with_all_permits(self):
-        bulkhead = Bulkhead("api", max_concurrent_calls=1)
-        with bulkhead.for_key("a").guard():
-            child = os.fork()
-        if not child:
-            os._exit(bulkhead.for_key("a").metrics.available_concurrent_calls)
+    def test_keys_in_use_do_not_keep_the_idle_ones_behind_them(self):
+        bulkhead = Bulkhead("api")
+        with ExitStack() as calls:
+            for number in range(3):
+                calls.enter_context(bulkhead.for_key(f"held {number}").guard())
+            for number in range(1030):
+                bulkhead.for_key(number).call(int)
 
-        assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 1
+            assert (bulkhead.metrics.keys, len(bulkhead._keys.local)) == (3, 1024)
+
+    def test_a_key_that_only_has_a_waiter_is_kept(self, monkeypatch, clock):
+        monkeypatch.setattr(bulkhead_keys, "MAX_IDLE_KEYS", 1)
+        bulkhead = Bulkhead("api", max_concurrent_calls=0, max_wait_duration=5, clock=clock)
+
+        async def main():
+            waiters = [bulkhead.for_key(key).call_async(asyncio.sleep, 0) for key in "ab"]
+            calls = asyncio.gather(*waiters)
+            await settle()
+            assert bulkhead.metrics.keys == 2
+            bulkhead.update(max_concurrent_calls=1)
+            await settle()
+            assert calls.done()
+
+        asyncio.run(main())
+
+    def test_a_listener_that_comes_later_hears_every_call(self):
+        bulkhead = Bulkhead("api")
+        bulkhead.for_key("a").call(int)
+        heard = record(bulkhead)
+
+        bulkhead.for_key("a").call(int)
+
+        assert types_of(heard) == ["CALL_PERMITTED", "CALL_FINISHED"]
+
+    def test_a_forked_child_starts_with_all_permits(self):
+        key = Bulkhead("api", max_concurrent_calls=1).for_key("a")
+
+        with key.guard():
+            assert holds_after_fork(lambda: key.metrics.available_concurrent_calls == 1)
 
 
 class TestHabitsFromOtherLibraries:

@@ -1,5 +1,6 @@
 import asyncio
 import dataclasses
+import enum
 import threading
 from collections import namedtuple
 from datetime import UTC, datetime, timedelta, timezone
@@ -45,6 +46,7 @@ def guard(mode, last_good):
 
 def test_every_call_is_made_and_a_failure_gets_the_latest_result(clock, last_good, guard):
     price, heard = guard(1, 2, error := ConnectionError()), record(last_good)
+    clock.advance(100)
 
     assert [price("tea"), price("tea")] == [1, 2]
     clock.advance(5)
@@ -56,7 +58,7 @@ def test_serving_a_result_does_not_make_it_younger(clock, last_good, guard):
     price = guard(1, error := ConnectionError())
     price("tea")
     clock.advance(60)
-    assert price("tea") == 1
+    assert (last_good.metrics.entries, price("tea")) == (1, 1)
 
     clock.advance("1ns")
 
@@ -81,6 +83,7 @@ class Search(pydantic.BaseModel):
 
 
 Page = namedtuple("Page", "number")
+Plan = enum.Enum("Plan", "FREE PAID")
 NOON = datetime(2030, 1, 1, 12, tzinfo=UTC)
 
 
@@ -93,6 +96,8 @@ NOON = datetime(2030, 1, 1, 12, tzinfo=UTC)
         ([1, 2], [2, 1]),
         ({"user": 1}, {"user": 2}),
         ({1}, {True}),
+        (frozenset({1}), frozenset({True})),
+        (Plan.FREE, Plan.PAID),
         (Query(["a"]), Query(["b"])),
         (Filter(1), Filter(True)),
         (Filter(["a"]), Filter(["b"])),
@@ -126,6 +131,11 @@ class Plain:
     pass
 
 
+class Unhashable:
+    def __eq__(self, other):
+        return True
+
+
 @dataclasses.dataclass
 class Account:
     def __post_init__(self):
@@ -133,14 +143,16 @@ class Account:
 
 
 @pytest.mark.parametrize(
-    "make", [Plain, requests.Session, httpx.Client, Account, lambda: {"in": [Plain()]}]
+    "make", [Plain, requests.Session, httpx.Client, Account, Unhashable, lambda: {"in": [Plain()]}]
 )
 @pytest.mark.parametrize("key", ["arguments", lambda args, kwargs: args])
 def test_an_object_that_could_change_owner_is_rejected_before_the_call(mode, make, key):
     script = Script("ada's")
     statement = seawall.LastGood("l", key=key)(mode.function(lambda account: script()))
 
-    with pytest.raises(TypeError, match=r"cannot make a key from a (Plain|Session|Client) for"):
+    with pytest.raises(
+        TypeError, match=r"cannot make a key from a (Plain|Session|Client|Unh.*) for"
+    ):
         mode.run(statement, make())
     assert not script.calls
 
@@ -156,6 +168,7 @@ def test_self_is_rejected_in_every_form(last_good):
     for attempt in (
         lambda: last_good(Client.rate),
         lambda: last_good(seawall.Retry("r")(Client.rate)),
+        lambda: last_good(partial(Client().rate)),
         lambda: last_good.call(Client().rate),
         lambda: last_good.call(Client()),
         lambda: last_good.call(partial(Client().rate)),
@@ -171,7 +184,7 @@ def test_a_partial_counts_as_its_function_and_arguments(last_good):
     def rate(currency):
         return script()
 
-    assert [last_good.call(partial(rate, "USD")) for _ in range(2)] == [1, 1]
+    assert [last_good(partial(rate, "USD"))() for _ in range(2)] == [1, 1]
     with pytest.raises(ConnectionError):
         last_good.call(partial(rate, "EUR"))
 
@@ -361,6 +374,10 @@ def test_a_slow_old_call_does_not_bring_back_what_was_rejected_since(clock, last
             document()
         return "secret"
 
+    # The memory of dropped keys is full already.
+    last_good.update(max_entries=1)
+    with pytest.raises(ValueError):
+        last_good.call(int, "no number")
     steps = iter([slow, Script(Forbidden()), Script(ConnectionError())])
     document = last_good(lambda: next(steps)())
     document()
@@ -422,6 +439,14 @@ def test_a_slow_old_call_does_not_replace_a_newer_result(clock, last_good):
     price = last_good(lambda: next(steps)())
 
     assert [price(), price()] == ["old", "new"]
+
+
+def test_the_result_that_was_refreshed_longest_ago_makes_room(last_good):
+    last_good.update(max_entries=2)
+    script = Script(*"abac", ConnectionError())
+    price = seawall.Pipeline(last_good, fallback=lambda *_: "-")(lambda name: script())
+
+    assert "".join(map(price, "abac" + "abc")) == "abac" + "a-c"
 
 
 def test_clearing_forgets_everything(last_good, guard):
@@ -520,8 +545,8 @@ def test_on_a_protected_client_it_keeps_nothing_and_says_why(caplog):
     policy = seawall.LastGood("rates", key=lambda args, kwargs: "all")
     client = seawall.clients.protect(httpx.Client(trust_env=False), policy)
 
-    with FaultyServer(200) as server, client:
-        assert client.get(server.url).status_code == 200
+    with FaultyServer(404) as server, client:
+        assert client.get(server.url).status_code == 404
 
     assert (policy.metrics.entries, policy.metrics.unkept_results) == (0, 1)
     assert "it is a response; guard the function that returns the parsed reply" in caplog.text
@@ -619,6 +644,9 @@ def test_an_objects_own_equality_is_trusted_only_from_a_key_function(last_good, 
     last_good.update(key=lambda args, kwargs: args)
 
     assert [statement(token), statement(token)] == ["ada's", "ada's"]
+    (other := Token("xyz")).owner = "bob"
+    with pytest.raises(ConnectionError):
+        statement(other)
 
 
 def test_the_keywords_of_a_partial_are_part_of_the_key(last_good):
@@ -635,7 +663,8 @@ def test_the_keywords_of_a_partial_are_part_of_the_key(last_good):
 
 def test_a_class_and_a_built_in_function_have_no_self(last_good):
     assert (last_good.call(int, "1"), last_good.call(abs, -2)) == (1, 2)
-    assert last_good.metrics.entries == 2
+    assert last_good.call(str.maketrans, "", "") == {}
+    assert last_good.metrics.entries == 3
 
 
 def test_a_callable_object_needs_no_hash(last_good):

@@ -1,5 +1,4 @@
 import asyncio
-import os
 import threading
 from collections import Counter
 from contextlib import suppress
@@ -10,8 +9,10 @@ from hypothesis import strategies as st
 
 import seawall
 from seawall import events
+from seawall.core import waits
+from seawall.core.durations import SECOND
 from seawall.testing import ManualClock
-from tests.support.calls import Script, record, settle
+from tests.support.calls import Script, holds_after_fork, record, settle
 from tests.support.clocks import StillClock
 
 RESERVING = ["atomic", "token_bucket", "sliding_window"]
@@ -84,7 +85,7 @@ def test_weighted_permits(clock, mode, algorithm):
     mode.block(limiter.guard(permits=2), int)
     mode.call(limiter.weighted(lambda text: len(text)), str, "four")
 
-    assert free(limiter) == 1
+    assert (free(limiter), limiter.metrics.seconds_to_wait) == (1, 0)
 
 
 @pytest.mark.parametrize("permits", [0, -1, 1.5, True, "2"])
@@ -100,8 +101,14 @@ def test_permits_are_positive_whole_numbers(clock, permits):
 
 @pytest.mark.parametrize("algorithm", ["semaphore", "sliding_window"])
 def test_more_permits_than_could_ever_be_free_is_an_error(clock, algorithm):
-    with pytest.raises(seawall.ConfigError, match="permits is 3, but must be from 1 to 2"):
-        make(clock, timeout=60, algorithm=algorithm).acquire(3)
+    limiter, other = make(clock, timeout=60, algorithm=algorithm), make(clock).for_key("k")
+    received = record(limiter)
+
+    for guard in (limiter.weighted(3), seawall.Pipeline(other, limiter.weighted(3))):
+        with pytest.raises(seawall.ConfigError, match="permits is 3, but must be from 1 to 2"):
+            guard.call(int)
+
+    assert (received, free(other)) == ([events.RateLimiterFailedAcquire("l", 0, 3)] * 2, 2)
 
 
 def test_a_semaphore_takes_no_reservations(clock):
@@ -216,6 +223,8 @@ def test_a_new_algorithm_creates_no_permits(clock, algorithm, other):
     limiter.update(algorithm=other)
 
     assert (admitted(limiter), admitted(limiter.for_key("a"))) == (4, 1)
+    clock.advance(0.5)
+    assert admitted(limiter) == (2 if other == "token_bucket" else 0)
 
 
 def test_permits_left_over_do_not_pass_into_the_next_window(clock):
@@ -224,6 +233,30 @@ def test_permits_left_over_do_not_pass_into_the_next_window(clock):
     clock.advance(1)
 
     assert admitted(limiter, 2100) == 2000
+
+
+@pytest.mark.parametrize(("action", "left"), [("take", 3), ("settle", 10), ("update", 1)])
+def test_permits_left_over_do_not_come_back_after_another_operation(clock, action, left):
+    limiter = make(clock, limit=10, period=60 if action == "update" else 1)
+    with limiter.guard(4) as use:
+        limiter.call(int)
+        if action == "update":
+            limiter.update(limit_for_period=1, limit_refresh_period=1)
+        clock.advance(1)
+        if action == "take":
+            limiter.weighted(7).call(int)
+        use.settle(0 if action == "settle" else 4)
+
+    assert admitted(limiter) == left
+
+
+@pytest.mark.parametrize(("settings", "sleeps"), [({}, []), ({"timeout_duration": 5}, [1])])
+def test_a_view_for_requests_waits_only_if_a_timeout_was_set(clock, settings, sleeps):
+    rate = {"limit_for_period": 1, "limit_refresh_period": 1}
+    limiter = seawall.RateLimiter("l", clock=clock, **rate, **settings)
+
+    assert admitted(limiter.without_default_wait(), 2) == 1 + len(sleeps)
+    assert clock.sleeps == sleeps
 
 
 def test_no_wait_starts_that_would_pass_the_deadline(clock, mode):
@@ -379,6 +412,31 @@ def test_at_max_keys_new_keys_are_rejected_and_known_ones_served(clock):
     assert admitted(limiter.for_key("c"), 1) == 1
 
 
+@pytest.mark.parametrize(("period", "retry_after"), [(1, 5.000000001), (60, 60)])
+def test_a_key_that_does_not_fit_is_told_to_wait_a_period_and_beyond_its_timeout(
+    clock, period, retry_after
+):
+    limiter = make(clock, period=period, max_keys=1, timeout=5)
+    limiter.for_key("a").acquire()
+
+    with pytest.raises(seawall.RequestNotPermitted) as raised:
+        limiter.for_key("b").acquire()
+    answer, _ = waits.block(limiter.permit_store.take("b", 9))
+
+    assert raised.value.retry_after == retry_after
+    assert (answer.granted, answer.wait, answer.at) == (False, period * SECOND, period * SECOND)
+    assert limiter.reserve() == 0
+
+
+def test_a_key_whose_permits_are_refunded_goes_at_once(clock):
+    limiter = make(clock)
+    limiter.for_key("a").acquire()
+
+    limiter.for_key("b").weighted(1, actual=int).call(int)
+
+    assert limiter.metrics.keys == 1
+
+
 def test_a_key_has_no_settings_of_its_own(clock):
     with pytest.raises(seawall.ConfigError, match="share its settings"):
         make(clock).for_key("a").update(limit_for_period=9)
@@ -393,6 +451,27 @@ def test_a_rejection_by_one_limiter_spends_no_permit_of_another(clock, algorithm
 
     assert admitted(seawall.Pipeline(*[roomy, *between, tight][::order])) == 2
     assert (free(roomy), free(tight)) == (38, 0)
+
+
+@pytest.mark.parametrize("outer_is", ["keyed", "heard", "shared"])
+def test_any_outer_limiter_is_refunded_only_for_the_call_that_was_rejected(
+    clock, outer_is, tmp_path
+):
+    with seawall.connect(tmp_path / "store.db") as store:
+        shared = {"store": store, "store_timeout": "30s"} if outer_is == "shared" else {}
+        outer, inner = make(clock, limit=5, period="1h", **shared), make(clock, limit=1)
+        outer = outer.for_key("k") if outer_is == "keyed" else outer
+        received = record(outer) if outer_is == "heard" else [None] * 3
+        guard = seawall.Pipeline(outer, seawall.Bulkhead("h"), inner)
+
+        guard.call(int)
+        with pytest.raises(seawall.RequestNotPermitted) as raised:
+            guard.call(int)
+        clock.advance(1)
+        with pytest.raises(seawall.RequestNotPermitted):
+            guard.call(Script(raised.value))
+
+        assert (free(outer), len(received)) == (3, 3)
 
 
 def test_a_rejection_inside_the_function_or_past_a_retry_is_not_refunded(clock):
@@ -433,6 +512,25 @@ def test_a_caller_too_far_back_in_the_queue_of_two_limiters_is_rejected_at_once(
         return [call.exception() is None for call in calls]
 
     assert asyncio.run(main()) == [True] * 6 + [False] * 4
+
+
+@pytest.mark.parametrize("between", [(), (seawall.Bulkhead("h"),)], ids=["next", "apart"])
+def test_a_new_caller_of_two_limiters_does_not_pass_one_that_waits_for_its_turn(between):
+    clock = StillClock()
+    tight = make(clock, timeout=5)
+    guard = seawall.Pipeline(tight, *between, make(clock, limit=9))
+
+    async def main():
+        calls = [asyncio.create_task(guard.call_async(asyncio.sleep, 0)) for _ in range(4)]
+        await settle()
+        tight.update(timeout_duration=0)
+        clock.advance(1)
+        with pytest.raises(seawall.RequestNotPermitted):
+            await guard.call_async(asyncio.sleep, 0)
+        await settle()
+        assert all(call.done() for call in calls)
+
+    asyncio.run(main())
 
 
 def test_a_weighted_view_takes_its_weight_by_default(clock):
@@ -559,16 +657,17 @@ def test_the_last_waiter_leaves_no_debt_when_it_gives_up(algorithm):
     asyncio.run(main())
 
 
-@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
-def test_a_forked_child_does_not_queue_behind_its_parents_waiters():
+@pytest.mark.parametrize("others", [0, 1])
+def test_a_forked_child_does_not_queue_behind_its_parents_waiters(others):
     clock = StillClock()
     limiter = make(clock, limit=1, timeout=3, algorithm="semaphore")
+    guard = seawall.Pipeline(limiter, *[make(clock, limit=9)] * others)
 
     async def main():
-        await line_up(limiter, clock, [], "ab")
+        calls = [asyncio.create_task(guard.call_async(asyncio.sleep, 0)) for _ in range(2)]
+        await settle()
         limiter.update(timeout_duration=0)
-        if (child := os.fork()) == 0:
-            os._exit(admitted(limiter))
-        return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+        assert not calls[1].done()
+        assert holds_after_fork(lambda: admitted(guard) == 1)
 
-    assert asyncio.run(main()) == 1
+    asyncio.run(main())

@@ -110,8 +110,11 @@ def test_a_plain_function_cannot_have_a_fallback_that_returns_a_coroutine():
     async def later():
         pass
 
-    with pytest.raises(TypeError):
-        seawall.Pipeline(fallback=lambda error: later()).call(lambda: 1 / 0)
+    def stale(error):
+        return later()
+
+    with pytest.raises(TypeError, match="stale"):
+        seawall.Pipeline(fallback=stale).call(lambda: 1 / 0)
 
 
 def test_a_function_without_a_signature_may_have_a_fallback():

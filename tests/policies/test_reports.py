@@ -12,6 +12,7 @@ import pytest
 
 import seawall
 from seawall import AdaptiveBulkhead, Bulkhead, CircuitBreaker, RateLimiter, events
+from seawall.policies.breaker.state_machine import exceeded_thresholds, pooled_cause
 from seawall.policies.kinds import all_kinds, kind_of
 from seawall.policies.overrides.reports import reports_of
 from tests.support.calls import Script, eventually, record
@@ -97,7 +98,7 @@ def test_an_adaptive_bulkhead_reports_each_new_limit_and_its_latency(clock):
 
 @pytest.mark.parametrize(
     ("limit", "max_limit", "expected"),
-    [(20, 100, [30, 25, 20, 15]), (1, 100, [2, 2, 1, 1]), (20, 22, [22, 22, 20, 15])],
+    [(1, 100, [2, 2, 1, 1]), (2, 100, [3, 3, 2, 1]), (20, 22, [22, 22, 20, 15])],
 )
 def test_each_priority_may_fill_its_share_of_the_limit(clock, limit, max_limit, expected):
     def admitted(level):
@@ -249,15 +250,37 @@ class TestWhyABreakerIsOpen:
         assert self.cause(breaker)[:2] == ("1 of 1 probes were slow", False)
 
     @pytest.mark.parametrize("state", ["DISABLED", "METRICS_ONLY"])
-    def test_one_that_cannot_open_says_when_it_would(self, state):
-        breaker = CircuitBreaker("a", initial_state=state)
+    def test_one_that_cannot_open_says_when_it_would(self, state, clock):
+        breaker = CircuitBreaker("a", initial_state=state, clock=clock)
+        clock.advance(7)
         for _ in range(9):
             fail(breaker)
         assert self.cause(breaker) is None
 
         fail(breaker)
 
-        assert self.cause(breaker).text == "10 of 10 calls failed"
+        assert self.cause(breaker)[:3] == ("10 of 10 calls failed", True, 7)
+
+    @pytest.mark.parametrize(("seconds", "text"), [(1, None), (61, "10 of 10 calls were slow")])
+    def test_one_that_cannot_open_also_watches_for_slow_calls(self, clock, seconds, text):
+        strict = {"failure_rate_threshold": 1, "slow_call_rate_threshold": 1}
+        breaker = CircuitBreaker("a", initial_state="DISABLED", clock=clock, **strict)
+        for _ in range(10):
+            breaker.call(clock.advance, seconds)
+
+        assert getattr(self.cause(breaker), "text", None) == text
+
+    @pytest.mark.parametrize(
+        ("failures", "slow", "cause"),
+        [
+            (60, 100, ("60% of the calls of all processes failed", True)),
+            (0, 100, ("100% of the calls of all processes were slow", False)),
+        ],
+    )
+    def test_the_calls_of_all_processes(self, failures, slow, cause):
+        exceeded = exceeded_thresholds(CircuitBreaker("a").settings, failures, slow)
+
+        assert pooled_cause(exceeded)[:2] == cause
 
     @pytest.mark.parametrize(
         ("log_keys", "asked", "named"), [(False, False, 0), (True, False, 20), (False, True, 20)]

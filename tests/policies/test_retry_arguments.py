@@ -13,7 +13,8 @@ from contextlib import closing, suppress
 
 import pytest
 
-from seawall import Retry
+from seawall import Retry, events
+from tests.support.calls import record
 
 
 def attempts(use, *args):
@@ -47,9 +48,15 @@ class Pages:
         raise StopIteration
 
 
-def test_a_file_without_a_position_of_its_own_has_that_of_the_file_inside():
-    assert attempts(id, Upload()) == 3
-    assert attempts(lambda upload: upload.file.read(), Upload()) == 1
+class AsyncFile(Upload):
+    async def tell(self):
+        pass
+
+
+@pytest.mark.parametrize("kind", [Upload, AsyncFile])
+def test_a_file_without_a_position_of_its_own_has_that_of_the_file_inside(kind):
+    assert attempts(id, kind()) == 3
+    assert attempts(lambda upload: upload.file.read(), kind()) == 1
 
 
 def test_a_stream_with_no_known_position_may_have_been_read():
@@ -146,3 +153,100 @@ def test_a_file_that_was_partly_read_before_the_call_is_compared_with_that_posit
 
     assert attempts(id, file) == 3
     assert attempts(lambda file: file.seek(0), file) == 1
+
+
+async def async_items():
+    yield 1
+
+
+ITERATORS = {
+    "list": lambda: iter([1, 2, 3]),
+    "dict items": lambda: iter(dict.fromkeys("abc").items()),
+    "generator": lambda: (each for each in "abc"),
+    "zip": lambda: zip("abc", "abc", strict=True),
+}
+if sys.version_info < (3, 12):  # From then on, it forgets where it began.
+    ITERATORS["range"] = lambda: iter(range(3))
+
+
+@pytest.mark.parametrize("kind", ITERATORS)
+def test_an_iterator_behind_many_values_is_compared_with_its_start(kind):
+    assert attempts(id, [*range(40), ITERATORS[kind]()]) == 3
+    assert attempts(lambda values: next(values[-1]), [*range(40), ITERATORS[kind]()]) == 1
+
+
+def test_an_async_generator_behind_many_values_is_unused_until_it_starts():
+    assert attempts(id, [*range(40), async_items()]) == 3
+
+
+def test_only_a_few_values_are_inspected_before_a_call():
+    class Rows(list):
+        def __iter__(self):
+            return (seen.append(row) for row in range(1000))
+
+    seen = []
+    Retry("a").call(lambda rows: None, Rows())
+
+    assert 0 < len(seen) < 32
+
+
+class Numbered:
+    """An iterator that counts for itself, and also holds another."""
+
+    __slots__ = ("labels",)
+
+    def __init__(self):
+        self.labels = iter("abc")
+
+    def __next__(self):
+        return 0
+
+
+def started(iterator):
+    next(iterator)
+    return iterator
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        Numbered,
+        lambda: itertools.product("abc"),
+        lambda: map(str, started(each for each in "abc")),
+        lambda: started(iter([1, 2])),
+    ],
+)
+def test_an_iterator_whose_position_cannot_be_told_is_not_used_twice(make):
+    assert attempts(next, make()) == 1
+
+
+def test_an_iterator_is_used_once_any_of_its_sources_is():
+    letters = iter("abc")
+
+    assert attempts(lambda _: next(letters), zip(letters, "abc", strict=True)) == 1
+
+
+def test_an_ordinary_object_is_neither_searched_nor_taken_for_a_file():
+    class Player:
+        def __init__(self):
+            self.file = io.BytesIO(b"data")
+
+        def seek(self):
+            pass
+
+    assert attempts(lambda player: player.file.read(), Player()) == 3
+
+
+def test_a_lambda_may_rewind_its_file_and_may_name_a_pipe():
+    def fail(*_):
+        raise ConnectionError
+
+    retry, file = Retry("a", wait_duration=0), io.BytesIO(b"data")
+    heard = record(retry, events.RetryScheduled)
+    reading, writing = os.pipe()
+    with os.fdopen(reading, "rb") as pipe, os.fdopen(writing, "wb"):
+        for call in (lambda: fail(file.seek(0), file.read()), lambda: fail(pipe)):
+            with suppress(ConnectionError):
+                retry.call(call)
+
+    assert len(heard) == 2 + 2

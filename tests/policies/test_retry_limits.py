@@ -74,6 +74,19 @@ def test_a_quiet_service_earns_by_time(clock, retry, budget):
     assert guard.call(Script(OSError(), OSError(), "answer")) == "answer"
 
 
+def test_a_budget_earns_and_refunds_exactly(clock):
+    budget = seawall.RetryBudget("b", clock=clock, max_burst=200)
+    clock.advance(500)
+    assert sum(budget.try_spend("r") for _ in range(300)) == 200
+
+    clock.advance(100)
+    assert sum(budget.try_spend("r") for _ in range(300)) == 100
+
+    for _ in range(100):
+        budget.refund()
+    assert (budget.metrics.available_attempts, budget.metrics.permitted_attempts) == (100, 200)
+
+
 def test_nothing_is_spent_on_an_attempt_that_is_not_made(retry, budget):
     fail(retry(budget=budget, max_total_duration=0.1)(Script(OSError())), 1)
     fail(retry(budget=budget, ignore_exceptions=OSError)(Script(OSError())), 1)

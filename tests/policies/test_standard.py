@@ -1,10 +1,12 @@
 """`seawall.standard` with no settings, around real clients and drivers."""
 
 import asyncio
+import io
 import sqlite3
 import threading
 import urllib.request
 from contextlib import closing, suppress
+from types import SimpleNamespace
 
 import aiohttp
 import httpx
@@ -17,6 +19,7 @@ from sqlalchemy.orm import Session, scoped_session, sessionmaker
 
 import seawall
 from seawall import ConfigError, standard
+from seawall.policies.responses import close_response
 from seawall.testing import ManualClock
 from tests.support.calls import Script
 from tests.support.clients import CLIENTS
@@ -77,6 +80,19 @@ def test_discarded_streaming_responses_free_their_connections():
     with FaultyServer(503, body=bytes(2_000_000)) as server:
         assert asyncio.run(main(server.url)) == (2_000_000, 2_000_000)
     assert server.received == 6
+
+
+@pytest.mark.parametrize(("is_closed", "calls"), [(True, []), (False, ["close"])])
+def test_a_response_is_closed_once_and_not_asynchronously_outside_a_loop(is_closed, calls):
+    def closer(name):
+        return lambda: (made.append(name), 1 / 0)
+
+    made = []
+    close_response(
+        1, SimpleNamespace(is_closed=is_closed, close=closer("close"), aclose=closer("a"))
+    )
+
+    assert made == calls
 
 
 def test_an_outage_opens_the_breaker_and_never_hides_a_response(guard, clock):
@@ -305,6 +321,39 @@ def test_a_predicate_replaces_the_default_errors(clock):
     with pytest.raises(ConnectionError):
         guard.call(script)
     assert script.calls == 1
+
+
+@pytest.mark.parametrize(
+    "retry", [{}, {"retry_exception_predicate": lambda error: False, "retry_exceptions": OSError}]
+)
+def test_a_list_of_errors_stays_unless_only_a_predicate_is_given(clock, retry):
+    guard = standard("a", clock=clock, retry=retry, fallback=lambda error: None)
+    outage, bug = Script(ConnectionError()), Script(KeyError())
+
+    guard.call(outage), guard.call(bug)
+
+    assert (outage.calls, bug.calls) == (3, 1)
+
+
+@pytest.mark.parametrize("has_consumer", [False, True])
+def test_results_that_the_users_predicate_discards_are_not_closed(clock, has_consumer):
+    consumed, report = [], io.StringIO()
+    retry = {"result_predicate": bool}
+    if has_consumer:
+        retry["consume_result_before_retry_attempt"] = lambda attempt, it: consumed.append(it)
+
+    standard("a", clock=clock, retry=retry).call(Script(SimpleNamespace(close=report.close), None))
+
+    assert (report.closed, len(consumed)) == (False, has_consumer)
+
+
+def test_a_budget_that_is_given_replaces_its_own():
+    registry, budget = seawall.Registry({}), seawall.RetryBudget("all")
+
+    guard = standard("a", retry={"budget": budget}, registry=registry)
+
+    assert guard.policies[1].settings.budget is budget
+    assert registry.find("retry_budget", "a") is None
 
 
 def test_a_fallback_answers_after_the_last_attempt(clock):
