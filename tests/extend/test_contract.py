@@ -19,6 +19,7 @@ from opentelemetry.sdk.trace import TracerProvider
 
 import seawall
 from seawall import extend as ext
+from seawall.policies.kinds import all_kinds, kind_of
 from seawall.telemetry import OpenTelemetry
 from tests.support.actuator import Operator, Scrape
 
@@ -355,3 +356,30 @@ def test_each_new_kind_goes_directly_beside_the_policy_that_it_names(request):
 
     expected = ["retry", *(f"mine{number}" for number in reversed(range(6))), "hedge"]
     assert kinds_in(registry.protect("a")) == expected
+
+
+def test_a_kind_goes_halfway_to_the_next_and_at_most_half_a_step(request):
+    first, last = (kind_of(each).order for each in (seawall.LastGood, seawall.Chaos))
+    kind = ext.PolicyKind(policy_class(), order=first - 0.5, events=[seawall.events.RetryScheduled])
+
+    assert (ext.outside(seawall.LastGood), ext.inside(seawall.Chaos)) == (first - 0.5, last + 0.5)
+    request.addfinalizer(ext.register_kind(kind))
+    assert ext.outside(seawall.LastGood) == first - 0.25
+
+
+def test_undoing_a_registration_twice_leaves_a_newer_one_alone(request):
+    undo = ext.register_kind(ext.PolicyKind(policy_class(), order=0))
+    undo()
+    assert "mine" not in [each.name for each in all_kinds()]
+    request.addfinalizer(ext.register_kind(newer := ext.PolicyKind(policy_class(), order=0)))
+
+    undo()
+
+    assert kind_of("mine") is newer
+
+
+@pytest.mark.parametrize("use", [ext.register_kind, ext.inside])
+@pytest.mark.parametrize("given", [dict, 5])
+def test_what_is_neither_a_kind_nor_a_policy_is_named(use, given):
+    with pytest.raises(seawall.ConfigError, match="kind"):
+        use(given)

@@ -3,7 +3,7 @@ import contextvars
 import gc
 import uuid
 import weakref
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 
 import celery.exceptions
 import pytest
@@ -248,3 +248,14 @@ def test_transient_comes_after_every_class_but_exception():
     assert answer(ExceptionGroup("", [ConnectionError()]), seawall.TRANSIENT) is seawall.TRANSIENT
     with pytest.raises(KeyError):
         answer(KeyError(), seawall.TRANSIENT)
+
+
+def test_a_context_manager_gets_the_fallbacks_value():
+    @seawall.Fallback(lambda error: "replica")
+    @contextmanager
+    def connect():
+        raise ConnectionError
+        yield
+
+    with connect() as connection:
+        assert connection == "replica"

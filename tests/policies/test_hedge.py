@@ -11,6 +11,7 @@ import threading
 import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import celery.exceptions
 import httpx
@@ -119,7 +120,8 @@ def test_a_quick_failure_is_raised_and_not_hedged(mode, hedge):
     assert script.calls == 1
 
 
-def test_the_hedge_answers_for_a_slow_first_attempt(mode, hedge, track):
+def test_the_hedge_answers_for_a_slow_first_attempt(mode, clock, hedge, track):
+    clock.advance(100)
     heard, call = record(hedge), track(hedge)
     call.pass_delay(attempts=2)
     call.end(1, "second")
@@ -159,13 +161,13 @@ def test_a_failure_does_not_beat_an_attempt_that_still_runs(hedge, track, failin
     assert call.result() == "answer"
 
 
-def test_when_all_fail_the_caller_gets_the_first_attempts_error(hedge, track):
+def test_when_all_fail_the_caller_gets_the_first_attempts_error(hedge, track, caplog):
     call = track(hedge)
     call.pass_delay(attempts=2)
     call.end(1, KeyError())
     call.end(0, error := OSError())
 
-    assert call.result() is error
+    assert (call.result(), caplog.messages) == (error, [])
 
 
 def http_error(status):
@@ -214,6 +216,23 @@ def test_a_winning_error_response_leaves_doubt_too(hedge, track):
         call.end(1, httpx.Response(404))
 
         assert (call.result().status_code, watch.succeeded) == (404, True)
+
+
+def test_an_error_response_that_was_not_hedged_leaves_no_doubt(mode, hedge):
+    with EffectWatch() as watch:
+        mode.call(hedge, httpx.Response, 404)
+
+    assert not watch.succeeded
+
+
+def test_a_predicate_that_raises_does_not_wait_for_the_other_thread(clock, hedge):
+    hedge.update(result_predicate=lambda result: result.status)
+    call = Track(Sync(), clock, hedge)
+    call.pass_delay(attempts=2)
+    call.end(1, "second")
+
+    assert isinstance(call.result(), AttributeError)
+    call.over.set()
 
 
 def test_the_caller_gets_no_rejection_if_an_attempt_ran(hedge, track):
@@ -312,7 +331,7 @@ def test_an_exhausted_budget_only_suppresses_the_new_hedge(clock, hedge, track):
     assert (call.outcome, call.cancelled, suppressed[0].limit) == (None, [], "budget")
     call.end(0, "first")
     assert call.result() == "first"
-    assert (len(call.endings), hedge.metrics.started_hedges) == (2, 1)
+    assert (len(call.endings), hedge.metrics.started_hedges, budget.metrics.calls) == (2, 1, 1)
 
 
 def test_threads_that_lost_and_hang_stop_further_hedges(clock, hedge):
@@ -352,7 +371,8 @@ def test_a_call_with_an_argument_that_attempts_cannot_share_is_not_hedged(mode, 
     assert [event.limit for event in mode.run(guarded, body=make())] == ["arguments"]
 
 
-def test_a_stream_that_loses_is_closed_and_frees_its_permit(clock, hedge):
+@pytest.mark.parametrize("has_discard", [False, True])
+def test_a_stream_that_loses_is_closed_and_frees_its_permit(clock, hedge, has_discard):
     class Stream:
         def __iter__(self):
             return self
@@ -364,13 +384,15 @@ def test_a_stream_that_loses_is_closed_and_frees_its_permit(clock, hedge):
             closed.append(self)
 
     bulkhead, closed = seawall.Bulkhead("b"), []
+    if has_discard:
+        hedge.update(discard_result=lambda stream: closed.append([stream]))
     call = Track(Sync(), clock, seawall.Pipeline(hedge, bulkhead))
     call.pass_delay(attempts=2)
     call.end(1, Stream())
     assert next(call.result()) == "token"
     call.end(0, loser := Stream())
 
-    eventually(lambda: closed == [loser])
+    eventually(lambda: closed == [[loser] if has_discard else loser])
     assert bulkhead.metrics.available_concurrent_calls == 24
 
 
@@ -386,8 +408,9 @@ def test_a_response_that_loses_is_closed(clock, hedge):
     assert not winner.is_closed
 
 
-def test_no_hedge_starts_after_the_deadline(clock, hedge):
-    limiter = seawall.TimeLimiter("t", clock=clock, timeout_duration=0.5, inline=True)
+@pytest.mark.parametrize("timeout", [0.5, 1])
+def test_no_hedge_starts_after_the_deadline(clock, hedge, timeout):
+    limiter = seawall.TimeLimiter("t", clock=clock, timeout_duration=timeout, inline=True)
     release, calls = threading.Event(), []
     guarded = seawall.Pipeline(limiter, hedge)(lambda: calls.append(1) or release.wait(10))
     with ThreadPoolExecutor(1) as pool:
@@ -479,6 +502,10 @@ def test_the_delay_is_learned_from_answers_and_not_from_failures(mode, clock):
         mode.call(hedge, lambda: clock.advance(next(durations)))
 
     assert hedge.metrics.delay == 20
+    for _ in range(25):
+        assert hedge.metrics.delay == 20
+        mode.call(hedge, lambda: clock.advance(next(durations)))
+    assert hedge.metrics.delay == 40
     hedge.update(delay="3s")
     assert hedge.metrics.delay == 3
 
@@ -584,7 +611,9 @@ def test_closing_the_callers_coroutine_cancels_its_attempt(hedge):
         call = hedge(attempts.fetch)()
         call.send(None)
         await settle()
-        call.close()
+        with (unrelated := seawall.Bulkhead("b", max_concurrent_calls=1)).guard():
+            call.close()
+        assert unrelated.metrics.available_concurrent_calls == 1
         await settle()
         assert [each.cancelled() for each in attempts] == [True]
 
@@ -593,23 +622,96 @@ def test_closing_the_callers_coroutine_cancels_its_attempt(hedge):
 
 def test_a_cancelled_caller_waits_for_the_clean_up_of_its_attempts(hedge):
     async def main():
-        go_on, cleaned = asyncio.Event(), []
+        go_on, cleaned = asyncio.Semaphore(0), []
 
         async def fetch():
             try:
                 await asyncio.Event().wait()
             finally:
-                cleaned.append(await go_on.wait())
+                cleaned.append(await go_on.acquire())
 
         call = await start_and_hedge(hedge, fetch)
         call.cancel()
-        await settle()
-        assert not call.done()
-        go_on.set()
+        for _ in range(2):
+            await settle()
+            assert not call.done()
+            go_on.release()
         await settle()
         assert (call.cancelled(), cleaned) == (True, [True, True])
 
     asyncio.run(main())
+
+
+def test_every_loser_gets_a_few_turns_of_the_loop_to_stop(clock, hedge):
+    hedge.update(max_hedges=2)
+
+    async def main():
+        attempts, turns = Attempts(), iter([0, 3, 0])
+
+        async def fetch():
+            clean_up = range(next(turns))
+            try:
+                return await attempts.fetch()
+            finally:
+                for _ in clean_up:
+                    await asyncio.sleep(0)
+
+        call = await start_and_hedge(hedge, fetch)
+        clock.advance(1)
+        await settle()
+        attempts[2].set_result("third")
+        assert (await call, len(asyncio.all_tasks())) == ("third", 1)
+
+    asyncio.run(main())
+
+
+def test_an_interrupt_in_a_hedge_ends_the_race_and_is_no_win(hedge):
+    class Interrupt(BaseException):
+        pass
+
+    async def main():
+        attempts = Attempts()
+        call = await start_and_hedge(hedge, attempts.fetch)
+        attempts[1].set_exception(Interrupt())
+        await settle()
+        assert (type(call.exception()), hedge.metrics.won_hedges) == (Interrupt, 0)
+
+    asyncio.run(main())
+
+
+@pytest.mark.parametrize("first_fails", [False, True])
+def test_nothing_is_learned_from_calls_that_a_hedge_answered(hedge, first_fails):
+    hedge.update(percent_of_calls=100)
+
+    async def main():
+        for _ in range(25):
+            attempts = Attempts()
+            call = await start_and_hedge(hedge, attempts.fetch)
+            if first_fails:
+                attempts[0].set_exception(OSError())
+            attempts[1].set_result("second")
+            await call
+
+    asyncio.run(main())
+
+    hedge.update(delay=None)
+    assert (hedge.metrics.won_hedges, hedge.metrics.delay) == (25, None)
+
+
+def test_a_result_that_loses_and_is_no_response_stays_open(hedge):
+    hedge.update(result_predicate=bool)
+    report = io.StringIO()
+
+    async def main():
+        attempts = Attempts()
+        call = await start_and_hedge(hedge, attempts.fetch)
+        attempts[0].set_result(SimpleNamespace(close=report.close))
+        attempts[1].set_result(None)
+        await call
+
+    asyncio.run(main())
+
+    assert not report.closed
 
 
 def test_a_losers_slow_clean_up_is_neither_awaited_nor_interrupted(hedge):
@@ -724,3 +826,22 @@ def test_the_learned_delay_at_its_edges(latencies, delay):
         tracker.add(each)
 
     assert tracker.delay_at(95) == delay
+
+
+@pytest.mark.parametrize(
+    ("known", "lost", "percentile", "delay"),
+    [
+        (range(1, 501), 0, 95, 475),
+        (range(1, 96), 5, 95, 95),
+        # The cap: 1.5 times the percentile one step lower, times its ratio to four steps lower.
+        (range(1, 501), 100, 95, 1.5 * 450 * 450 / 375),
+        (range(1, 501), 100, 98, 1.5 * 480 * 480 / 450),
+        ([0] * 80 + [10] * 20, 20, 95, 1.5 * 10),
+    ],
+)
+def test_the_learned_delay_is_the_percentile_or_its_cap(known, lost, percentile, delay):
+    tracker = LatencyTracker()
+    for each in [*known, *[None] * lost]:
+        tracker.add(each)
+
+    assert delay - 1 <= tracker.delay_at(percentile) <= delay

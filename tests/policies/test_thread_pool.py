@@ -1,13 +1,17 @@
 import asyncio
 import contextvars
+import gc
 import subprocess
 import sys
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 
 import seawall
+from seawall.core.atomics import HAS_GIL
+from seawall.core.threads.start import start_thread
 from seawall.policies.thread_pool import policy as thread_pool
 from tests.support.calls import Script, eventually, holds_after_fork, record, types_of
 
@@ -298,3 +302,91 @@ def test_a_bad_timeout_does_not_close_the_pool():
             pool.close(timeout=-1)
 
         assert pool.call(int) == 0
+
+
+def test_close_waits_for_queued_calls_within_its_timeout(gate):
+    pool = make()
+    pool.submit(gate.wait)
+    queued = pool.submit(int)
+    threading.Timer(0.02, gate.set).start()
+
+    pool.close(timeout=60)
+
+    assert queued.result(0) == 0
+
+
+def test_close_logs_nothing_if_it_cancels_nothing(gate, caplog):
+    pool = make()
+    pool.submit(gate.wait)
+
+    pool.close(timeout=0)
+
+    assert caplog.messages == []
+
+
+def test_a_thread_whose_first_call_was_cancelled_takes_the_next(gate, monkeypatch):
+    def start_late(name, target, *args):
+        return start_thread(name, lambda: (gate.wait(), target(*args)))
+
+    monkeypatch.setattr(thread_pool, "start_thread", start_late)
+    with make() as pool:
+        first, second = pool.submit(int), pool.submit(int)
+        assert first.cancel()
+        gate.set()
+
+        assert second.result(10) == 0
+
+
+def test_a_thread_beyond_a_new_maximum_ends_and_takes_no_queued_call(gate):
+    pool, go_on = make(core=2, most=2), threading.Event()
+    pool.submit(gate.wait)
+    second, queued = pool.submit(go_on.wait), pool.submit(gate.wait)
+
+    pool.update(core_thread_pool_size=1, max_thread_pool_size=1)
+    go_on.set()
+
+    assert (second.result(10), pool.metrics.thread_pool_size, queued.running()) == (True, 1, False)
+
+
+def test_a_new_thread_takes_the_call_that_has_waited_longest(gate):
+    pool = make(queue=2)
+    _, first, second = (pool.submit(gate.wait) for _ in range(3))
+
+    pool.update(core_thread_pool_size=2, max_thread_pool_size=2)
+
+    assert (eventually(first.running), second.running()) == (True, False)
+
+
+def test_of_two_idle_threads_the_core_one_stays():
+    with make(most=2, queue=0, keep_alive_duration="10ms") as pool:
+        together = threading.Barrier(2, timeout=10)
+        calls = [pool.submit(lambda: (together.wait(), threading.current_thread())) for _ in "ab"]
+        threads = [call.result(10)[1] for call in calls]
+        for thread in threads:
+            thread.join(0.05)
+
+        eventually(lambda: sum(thread.is_alive() for thread in threads) == 1)
+        assert pool.call(threading.current_thread) in threads
+
+
+@pytest.mark.skipif(not HAS_GIL, reason="without a GIL, the thread that made it frees it later")
+@pytest.mark.parametrize("fails", [False, True])
+def test_an_idle_pool_keeps_no_outcome(fails):
+    class Outcome(Exception):
+        pass
+
+    def work():
+        if fails:
+            raise Outcome
+        return Outcome()
+
+    gc.disable()
+    try:
+        with make() as pool:
+            future = pool.submit(work)
+            outcome = weakref.ref(future.exception(10) or future.result())
+            del future
+
+            eventually(lambda: outcome() is None, timeout=5)
+    finally:
+        gc.enable()
