@@ -220,7 +220,7 @@ def test_a_winning_error_response_leaves_doubt_too(hedge, track):
 
 def test_an_error_response_that_was_not_hedged_leaves_no_doubt(mode, hedge):
     with EffectWatch() as watch:
-        mode.call(hedge, httpx.Response, 404)
+        mode.call(hedge, Script(httpx.Response(404)))
 
     assert not watch.succeeded
 
