@@ -15,8 +15,9 @@ from seawall.core.errors import ConfigError, PermanentError
 
 MAX_PAYLOAD_BYTES = 2**20
 MAX_DEPTH = 64
-#: How the error ends for a type that has no advice of its own.
+#: How the error ends for a type that an annotation would let seawall convert.
 USE_PLAIN_JSON = "Use dict, list, str, int, float, bool or None"
+USE_ITS_VALUE = "Use its .value"
 
 # `json.dumps` builds this encoder again for each call, which takes longer than a small payload.
 # It writes no spaces, keeps non-ASCII text, and leaves cycles and other types to `_check`.
@@ -110,6 +111,8 @@ def _advice(kind: type) -> str:
         return "It is lazy: for text, use str(value)"
     if "django.utils.safestring.SafeString" in bases:  # `str(value)` returns the same object.
         return "For plain text, use value[:]"
+    if "enum.Enum" in bases:
+        return USE_ITS_VALUE
     return USE_PLAIN_JSON
 
 

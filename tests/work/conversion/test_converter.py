@@ -255,6 +255,84 @@ def test_what_pydantic_can_convert_is_accepted():
     assert round_trip(Customer, {"fullName": "Ada"}).full_name == "Ada"
 
 
+@dataclass
+class Payment:
+    order: UUID
+    total: Decimal = Decimal(0)
+    note: str = ""
+    rate: float = 0.0
+    shares: dict[UUID, Decimal] = field(default_factory=dict)
+    parts: list[Order] = field(default_factory=list)
+
+
+@dataclass
+class Payer:
+    id: UUID
+
+
+class Invoice(BaseModel):
+    total: Decimal = Field(alias="Total")
+    payment: Payer | None = None
+
+
+class Level(enum.IntEnum):
+    HIGH = 3
+
+
+@pytest.mark.parametrize(
+    ("annotation", "value", "loaded"),
+    [
+        (Payment, Payment(ID.hex, "1.0"), Payment(ID, Decimal("1.0"))),
+        (Payment, Payment(ID, 19.9, rate=0.1 + 0.2), Payment(ID, Decimal("19.9"), rate=0.1 + 0.2)),
+        (Payment, Payment(ID, shares={str(ID): "1"}), Payment(ID, shares={ID: Decimal(1)})),
+        (Payment, Payment(ID, parts=[{"id": str(ID)}]), Payment(ID, parts=[Order(ID)])),
+        (Payment, Payment(str(ID), note=Size.BIG), Payment(ID, note="big")),
+        (list[Order], [Order(str(ID), scan="abcd")], [Order(ID, scan=b"abcd")]),
+        (
+            Invoice,
+            Invoice(Total=1, payment=Payer(str(ID))),
+            Invoice(Total=1, payment=Payer(ID)),
+        ),
+        (str, Size.BIG, "big"),
+        (int | None, Level.HIGH, 3),
+        (Literal["big"], Size.BIG, "big"),
+        (dict[str, list[NewType("N", int)]], {Size.BIG: [Level.HIGH, True]}, {"big": [3, True]}),
+    ],
+)
+def test_a_value_gets_its_annotated_type_wherever_it_stands(annotation, value, loaded):
+    assert repr(round_trip(annotation, value)) == repr(loaded)
+
+
+def test_a_computed_float_is_a_decimal_as_a_result_and_when_it_is_stored_already():
+    def total() -> Decimal: ...
+
+    assert Converter.of_result(total).dump(0.1 + 0.2, "it") == "0.30000000000000004"
+    assert Converter(Decimal).load(0.1 + 0.2, "it") == Decimal("0.30000000000000004")
+
+
+@pytest.mark.parametrize(
+    ("annotation", "first", "second", "where"),
+    [
+        (Line, {"price": "20"}, {"price": "20.00"}, None),
+        (list[datetime], ["2030-01-02T03:00:00Z"], ["2030-01-02T04:00:00+01:00"], None),
+        (Order, {"id": str(ID)}, {"id": str(ID), "lines": []}, None),
+        (
+            list[Line],
+            [{"price": "1"}, {"price": "2"}],
+            [{"price": "1.0"}, {"price": "3"}],
+            " at [1]['price']",
+        ),
+        (Invoice, {"total": "1"}, {"total": "1", "payment": None}, " at ['payment']"),
+        (Line, {"cost": "1"}, {"price": "1"}, " at ['cost']"),
+        (Any, {"price": "20"}, {"price": "20.00"}, " at ['price']"),
+        (Any, 1, True, ""),
+        (Any, [], {}, ""),
+    ],
+)
+def test_stored_values_are_compared_as_they_load(annotation, first, second, where):
+    assert Converter(annotation).compare(first, second) == where
+
+
 def test_a_field_is_stored_under_its_name_and_never_under_an_alias():
     class Swapped(BaseModel):
         a: int = Field(alias="b")
@@ -301,6 +379,19 @@ def test_a_model_keeps_generated_defaults_and_what_was_left_out():
         (Login, Login(password=SECRET), r"it\['password'\] is a secret"),
         (Order, RushOrder(ID), "RushOrder, but would come back from JSON as Order"),
         (Order, Refund(ID), "Refund, but would come back from JSON as Order"),
+        (Payment, Payment(str(ID), parts=[Refund(ID)]), r"\['parts'\]\[0\] is of type Refund"),
+        (
+            Payment,
+            Payment(str(ID), rate=Decimal("0.1")),
+            r"\['rate'\] .* Pass a value of type float",
+        ),
+        (Payment, Payment(ID, note=ID), r"\['note'\] .* Pass a value of type str"),
+        (Payment, Payment(ID, 0.1 + 0.2), r"it\['total'\] is a float with more than 15 digits"),
+        (Invoice, {"Total": 0.1 + 0.2}, r"it\['Total'\] is a float with more"),
+        (Decimal, 1 / 3, "it is a float with more"),
+        (set[Decimal], {1e-7 / 3}, "is a float with more"),
+        (list[Any], [Size.BIG], "Use its .value. Or declare its type"),
+        (int, Size.BIG, "Use its .value"),
         (Patch, {}, r"at \['id'\], field required"),
         (Query, Query(filter="[]", id=ID), r"it\['id'\] is of type UUID"),
         (stored_as(tuple, len, str), (1,), "tuple, but would come back from JSON as str"),

@@ -129,7 +129,8 @@ class Order:
             list[Order],
             [Order(1), Order({"day": date.min})],
             "x[1]['note']['day'] is of type date, but would come back from JSON as str. "
-            "Annotate it with its own type",
+            "Pass a value of type str, "
+            "or annotate it with its own type",
         ),
         (Order, Order({1: 2}), "x['note'] would come back from JSON with another value"),
         (object, {"a": [0, float("nan")]}, "x['a'][1] is nan, which JSON does not have"),

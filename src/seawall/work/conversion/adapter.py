@@ -8,7 +8,6 @@ of a subclass. So each value is read back and compared before it is stored.
 """
 
 import json
-from collections.abc import Iterable
 from typing import Any, get_args
 
 from pydantic import ConfigDict, Field, TypeAdapter, ValidationError
@@ -17,11 +16,14 @@ from pydantic_core.core_schema import ErrorType
 
 from seawall.work import payloads
 from seawall.work.conversion.annotations import Scope, rewrite
-from seawall.work.conversion.structure import find_difference, normalize
+from seawall.work.conversion.comparison import Path, find_unequal, format_path
+from seawall.work.conversion.fields import find_computed_float, find_loss, unpack
+from seawall.work.conversion.structure import find_difference, normalize, stored_parts
 from seawall.work.conversion.typed_dicts import accepting_typed_dicts
 from seawall.work.payloads import InvalidPayload, StoredValueMismatch
 
 _MAX_PROBLEMS = 3
+_DOES_NOT_FIT = "does not fit its annotation"
 _BUILT_IN_ERRORS = frozenset(get_args(ErrorType))
 # A pydantic model has a configuration of its own, so these apply to all other types.
 _FROM_CALLER = ConfigDict(extra="forbid", ser_json_bytes="base64", ser_json_inf_nan="constants")
@@ -50,18 +52,32 @@ class Adapter:
             first_sentence = str(error).partition("\n")[0].partition(". ")[0]
             raise UnusableAnnotation(f"{type(error).__name__}: {first_sentence}") from None
 
-    def encode(self, value: Any, name: str) -> str:
-        """Return `value` as JSON text, or raise `InvalidPayload`."""
-        problem = "does not fit its annotation"
+    def encode(self, value: Any, name: str, any_float: bool) -> str:
+        """Return `value` as JSON text, or raise `InvalidPayload`.
+
+        With `any_float`, a float for a `Decimal` may have any number of digits.
+        """
         try:
+            problem = _DOES_NOT_FIT
             checked = self._writer.validate_python([value])
-            problem = "cannot be written as JSON"
-            written = self._writer.dump_json(
-                checked, by_alias=False, round_trip=True, warnings=False
-            )
-            text = payloads.encode(normalize(checked, json.loads(written))[0], name)
-            problem = "would not come back from JSON"
-            difference = find_difference(checked[0], self._read(text))
+            for is_rebuilt in (False, True):
+                problem = "cannot be written as JSON"
+                written = self._writer.dump_json(
+                    checked, by_alias=False, round_trip=True, warnings=False
+                )
+                text = payloads.encode(normalize(checked, json.loads(written))[0], name)
+                problem = "would not come back from JSON"
+                difference = find_difference(checked[0], loaded := self._read(text))
+                if difference is None or is_rebuilt or not difference.may_convert:
+                    break
+                problem, given = _DOES_NOT_FIT, checked[0]
+                checked = self._writer.validate_python(
+                    [unpack(given)], by_alias=False, by_name=True
+                )
+                if difference := find_loss(given, checked[0]):
+                    break
+            if difference is None and not any_float:
+                difference = find_computed_float(value, loaded)
         except InvalidPayload:
             raise
         except Exception as error:
@@ -69,7 +85,7 @@ class Adapter:
         else:
             if difference is None:
                 return text
-            message = f"{name}{_format_path(difference.path)} {difference.reason}"
+            message = f"{name}{format_path(difference.path)} {difference.reason}"
         # Raised outside `except`, so that pydantic's error, which has the value, is not attached.
         raise InvalidPayload(message)
 
@@ -78,8 +94,12 @@ class Adapter:
         try:
             return self._read(json.dumps(data))
         except Exception as error:
-            message = f"{name} does not fit its annotation: {_explain(error)}"
+            message = f"{name} {_DOES_NOT_FIT}: {_explain(error)}"
         raise StoredValueMismatch(message)
+
+    def find_unequal(self, first: Any, second: Any) -> Path | None:
+        """Return where the values for two JSON values differ. Raises `StoredValueMismatch`."""
+        return find_unequal(self.load(first, "it"), self.load(second, "it"), stored_parts)
 
     def _read(self, text: str) -> Any:
         return self._reader.validate_json(f"[{text}]", by_alias=False, by_name=True)[0]
@@ -124,8 +144,4 @@ def _describe(detail: ErrorDetails) -> str:
         text = text[:1].lower() + text[1:]
     if "[key]" in path:
         path, text = path[: path.index("[key]") - 1], f"a key is wrong, {text}"
-    return f"at {_format_path(path)}, {text}" if path else text
-
-
-def _format_path(path: Iterable[object]) -> str:
-    return "".join(f"[{key!r:.40}]" for key in list(path)[:8])
+    return f"at {format_path(path)}, {text}" if path else text

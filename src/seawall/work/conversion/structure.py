@@ -21,6 +21,12 @@ class Difference(NamedTuple):
 
     path: tuple[object, ...]
     reason: str
+    #: Whether the part may only lack its annotated type, as text for a `UUID` does.
+    may_convert: bool = False
+
+    def inside(self, key: object, index: int) -> "Difference":
+        """Return this difference as one of the value that has the part at `key` and `index`."""
+        return self._replace(path=(key if type(key) is str else index, *self.path))
 
 
 def find_difference(given: Any, loaded: Any) -> Difference | None:
@@ -31,14 +37,14 @@ def find_difference(given: Any, loaded: Any) -> Difference | None:
         return Difference(
             (), "is a secret, and the store keeps plain text. Pass the id of the secret instead"
         )
-    parts, loaded_parts = _parts(given), _parts(loaded)
+    parts, loaded_parts = parts_of(given), parts_of(loaded)
     if parts is None or loaded_parts is None:
         return None if _is_same(given, loaded) else _changed(given, loaded)
-    if parts.keys() != loaded_parts.keys() or (_has_fields(given) and _is_other(given, loaded)):
+    if parts.keys() != loaded_parts.keys() or (has_fields(given) and _is_other(given, loaded)):
         return _changed(given, loaded)
     for index, (key, part) in enumerate(parts.items()):
         if found := find_difference(part, loaded_parts[key]):
-            return found._replace(path=(key if type(key) is str else index, *found.path))
+            return found.inside(key, index)
     return None
 
 
@@ -56,8 +62,8 @@ def normalize(value: Any, data: Any) -> Any:
         if len(value) == len(data):
             data = list(map(normalize, value, data))
         return sorted(data, key=json.dumps)
-    parts = _parts(value) or {}
-    if isinstance(data, dict) and _has_fields(value):
+    parts = parts_of(value) or {}
+    if isinstance(data, dict) and has_fields(value):
         for name in _fields_to_omit(value):
             data.pop(name, None)
         return {name: normalize(parts.get(name), each) for name, each in data.items()}
@@ -66,6 +72,15 @@ def normalize(value: Any, data: Any) -> Any:
     if isinstance(data, list):
         return list(map(normalize, parts.values(), data))
     return dict(zip(data, map(normalize, parts.values(), data.values()), strict=True))
+
+
+def stored_parts(value: Any) -> Mapping[Any, Any] | None:
+    """Like `parts_of`, without the fields that are not stored."""
+    parts = parts_of(value)
+    if parts is None or not has_fields(value):
+        return parts
+    omitted = _fields_to_omit(value)
+    return {name: part for name, part in parts.items() if name not in omitted}
 
 
 def _fields_to_omit(value: Any) -> list[str]:
@@ -82,11 +97,12 @@ def _fields_to_omit(value: Any) -> list[str]:
     ]
 
 
-def _has_fields(value: Any) -> bool:
+def has_fields(value: Any) -> bool:
+    """Whether `value` is a dataclass or a pydantic model."""
     return isinstance(value, BaseModel) or dataclasses.is_dataclass(type(value))
 
 
-def _parts(value: Any) -> Mapping[Any, Any] | None:
+def parts_of(value: Any) -> Mapping[Any, Any] | None:
     """Return the fields or items of `value` by name, key or index, or `None` if it has none."""
     if isinstance(value, list | tuple | deque):
         return dict(enumerate(value))
@@ -115,9 +131,13 @@ def _is_other(given: Any, loaded: Any) -> bool:
 
 def _changed(given: Any, loaded: Any) -> Difference:
     if not _is_other(given, loaded):
-        return Difference((), "would come back from JSON with another value")
+        # The keys of a dict may lack their type.
+        is_mapping = isinstance(given, Mapping)
+        return Difference((), "would come back from JSON with another value", is_mapping)
+    name = type(loaded).__name__
     return Difference(
         (),
-        f"is of type {type(given).__name__}, but would come back from JSON as "
-        f"{type(loaded).__name__}. Annotate it with its own type",
+        f"is of type {type(given).__name__}, but would come back from JSON as {name}. "
+        f"Pass a value of type {name}, or annotate it with its own type",
+        not has_fields(given) and type(loaded) not in (*_SCALARS, list, dict),
     )

@@ -4,7 +4,6 @@
 while the version number has not. To *declare* a plan is to add its row to the store.
 """
 
-import json
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -108,12 +107,11 @@ class PlanVersion:
         """
         for (page,) in earlier:
             inputs = journal.entries_in(page, 0)[0].data["input"], data["input"]
-            # As text, because 1 equals True in Python.
-            if len({json.dumps(each, sort_keys=True) for each in inputs}) > 1:
+            if (where := self.plan.converters.input_converter.compare(*inputs)) is not None:
                 workflow, run_id = journal.run_of(job)
                 raise RunConflict(
-                    f"workflow {workflow!r} already has a run {run_id!r}, with another input. "
-                    "That run is unchanged; use a new id to start another"
+                    f"workflow {workflow!r} already has a run {run_id!r}, with another input"
+                    f"{where}. That run is unchanged; use a new id to start another"
                 )
         return bool(earlier)
 

@@ -1,11 +1,17 @@
-"""A job behaves in a test's transaction as it does with real commits."""
+"""Jobs and workflows with the ORM: its transactions in a test, and its values."""
 
 from contextlib import suppress
+from dataclasses import dataclass
+from datetime import datetime
+from decimal import Decimal
+from uuid import UUID, uuid4
 
 import pytest
-from django.db import IntegrityError, close_old_connections, connection, transaction
+from django.db import IntegrityError, close_old_connections, connection, models, transaction
 from django.db.transaction import TransactionManagementError
-from shop.models import Order, Parcel
+from django.utils.safestring import mark_safe
+from django.utils.timezone import localtime
+from shop.models import Order, Parcel, Payment
 
 import seawall
 
@@ -112,3 +118,37 @@ def test_an_aborted_transaction_stops_the_worker(db, monkeypatch):
         transaction.atomic(),
     ):
         run_job(lambda: connection.connection.execute("SELECT 1 / 0"))
+
+
+@dataclass
+class Checkout:
+    order: UUID
+    total: Decimal
+    at: datetime
+
+
+class Status(models.TextChoices):
+    NEW = "new", "New"
+
+
+def test_djangos_values_fit_their_annotations(db):
+    queue = seawall.Queue("values", seawall.django.store())
+
+    @queue.task
+    def note(status: str, html: str, size: int): ...
+
+    size = models.IntegerChoices("Size", "SMALL").SMALL
+    assert note.enqueue(Status.NEW, mark_safe("<b>"), size).record().args == ["new", "<b>", 1]
+
+
+def test_a_start_from_a_reloaded_row_is_a_repeat(db):
+    flow = seawall.Workflow("payment", seawall.django.store(), input=Checkout)
+    flow.step(name="charge")(lambda ctx: None)
+    row = Payment.objects.create(pk=str(uuid4()), total=Decimal(20))
+    run = flow.start(Checkout(row.pk, row.total, row.created), id=row.pk)
+    row.refresh_from_db()
+    assert str(row.total) == "20.00"
+
+    assert flow.start(Checkout(row.pk, row.total, localtime(row.created)), id=row.pk) == run
+    with pytest.raises(seawall.RunConflict, match=r"another input at \['total'\]\. That"):
+        flow.start(Checkout(row.pk, row.total + 1, row.created), id=row.pk)
