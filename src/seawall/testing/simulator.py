@@ -29,7 +29,7 @@ from seawall.work.workflow.decider import Decision
 from seawall.work.workflow.entries import RUN, SIGNAL, TIMER, EntryEvent, JournalEntry
 from seawall.work.workflow.messages import Message
 from seawall.work.workflow.outbox import NewChild
-from seawall.work.workflow.plan import Action, Plan, approvals_in
+from seawall.work.workflow.plan import Action, Plan
 from seawall.work.workflow.records import record_of
 from seawall.work.workflow.state import JournalDraft, RunState
 from seawall.work.workflow.step_state import StepState
@@ -261,10 +261,10 @@ class Simulator:
 
     def _answer(self, run: _SimulatedRun, approval: str) -> None:
         event: EntryEvent = "granted" if self._answers.approvals.get(approval, True) else "refused"
-        known = approvals_in(run.plan.outline)
+        steps = run.plan.outline
         data = self._data(run, approval) if approval in self._answers.signals else None
         self._write(
-            run, "an approver", lambda it: commands.answer(it, known, approval, event, None, data)
+            run, "an approver", lambda it: commands.answer(it, steps, approval, event, None, data)
         )
 
     def _data(self, run: _SimulatedRun, signal: str) -> Any:

@@ -18,7 +18,6 @@ from seawall.work.workflow.agent import StepOutcome
 from seawall.work.workflow.context import StepContext
 from seawall.work.workflow.decider import Decision
 from seawall.work.workflow.entries import JournalEntry
-from seawall.work.workflow.plan import approvals_in
 from seawall.work.workflow.records import record_of
 from seawall.work.workflow.settings import WorkflowSettings
 from seawall.work.workflow.state import JournalDraft, RunState
@@ -124,8 +123,8 @@ class World:
         self.decide(outcome)
 
     def answer(self, approval, what):
-        approvals = approvals_in(self.plan.outline)
-        self.outside(lambda draft: commands.answer(draft, approvals, approval, what, None))
+        outline = self.plan.outline
+        self.outside(lambda draft: commands.answer(draft, outline, approval, what, None))
 
     def stir(self):
         rng, luck = self.rng, self.rng.random()

@@ -1,13 +1,15 @@
 """What a run does next in particular situations: its waits, its children, its errors and undos."""
 
+from decimal import Decimal
+
 import pytest
 
 import seawall
 from seawall.core.durations import MAX_DURATION, SECOND
 from seawall.work import RunConflict, StoredValueMismatch
+from seawall.work.conversion import Converter
 from seawall.work.workflow import commands, messages
 from seawall.work.workflow.messages import Message
-from seawall.work.workflow.plan import approvals_in
 from tests.work.workflow.shop import attempts
 from tests.work.workflow.story import NONCE, Story
 
@@ -28,8 +30,7 @@ def cancel(story):
 
 
 def answer(story, event, approval="ok", **keywords):
-    approvals = approvals_in(story.plan.outline)
-    return story.command(commands.answer, approvals, approval, event, None, **keywords)
+    return story.command(commands.answer, story.plan.outline, approval, event, None, **keywords)
 
 
 def receive(story, *message):
@@ -119,6 +120,56 @@ def test_a_signal_goes_only_to_a_step_that_waits_for_its_name(shop):
     assert story.data("signal received") == {"signal": "packed", "data": 7, "key": "k"}
     asked = {"signal": "paid", "until": 10 * SECOND, "answered": False}
     assert story.data("signal requested paid") == asked
+
+
+@pytest.mark.parametrize("event", ["granted", "refused"])
+@pytest.mark.parametrize("early", [False, True])
+def test_an_answer_for_a_step_that_was_skipped_is_a_conflict(shop, event, early):
+    shop.workflow()
+    shop.step("review", approval="ok", when=lambda ctx: False)
+    shop.step("pay")
+    story = Story(shop.trip)
+    if early:
+        assert answer(story, event) == [f"approval {event}"]
+    story.end("condition review", False)
+
+    with pytest.raises(RunConflict, match="no step that is left needs the approval 'ok'"):
+        answer(story, event)
+    story.end("step pay")
+    assert story.data("run completed") == (
+        {"unused": ["ok"]} if early and event == "refused" else {}
+    )
+
+
+def test_an_answer_for_an_alternative_is_a_conflict_once_its_step_is_done(shop):
+    shop.workflow()
+    shop.step("train", instead_of=shop.step("flight"), approval="ok")
+    shop.step("hotel", approval="other")
+    story = Story(shop.trip)
+    story.end("step flight")
+
+    with pytest.raises(RunConflict, match="no step that is left"):
+        answer(story, "refused")
+
+
+def test_an_item_of_a_fan_out_takes_no_answer(shop):
+    shop.workflow()
+    shop.step("s", each=lambda ctx: [1], approval="ok")
+    story = Story(shop.trip, parent={**PARENT, "item": True, "past_pivot": False})
+
+    with pytest.raises(RunConflict, match="no step that is left"):
+        story.command(commands.answer, shop.trip.plan_version.plan.outline, "ok", "refused", None)
+
+
+def test_a_repeated_answer_may_have_equal_data_in_another_form(shop):
+    shop.workflow()
+    shop.step("pay", approval="ok")
+    story, converter = Story(shop.trip), Converter(dict[str, Decimal])
+    answer(story, "granted", data={"total": "20"})
+
+    assert answer(story, "granted", data={"total": "20.00"}, converter=converter) == []
+    with pytest.raises(RunConflict, match=r"with other data at \['total'\]"):
+        answer(story, "granted", data={"total": "21"}, converter=converter)
 
 
 def test_a_wait_does_not_time_out_while_the_run_has_unread_messages(shop):

@@ -10,13 +10,14 @@ is already in the requested state. It raises `RunConflict` if the run's state do
 `state.cause` is the reason why a run is being undone, or `None` if it is not being undone.
 """
 
-from collections.abc import Mapping
 from typing import Any
 
+from seawall.work.conversion import UNTYPED, Converter
 from seawall.work.workflow.agent import StepOutcome
 from seawall.work.workflow.entries import (
     APPROVAL,
     CHILDREN,
+    CONDITION,
     RUN,
     STEP,
     UNDO,
@@ -25,22 +26,25 @@ from seawall.work.workflow.entries import (
     RunStatus,
 )
 from seawall.work.workflow.errors import RunConflict
+from seawall.work.workflow.plan import approvals_in, steps_in
 from seawall.work.workflow.state import JournalDraft, RunState
 
 
 def answer(
     draft: JournalDraft,
-    approvals: Mapping[str, str],
+    outline: str,
     approval: str,
     event: EntryEvent,
     reason: str | None,
     data: Any = None,
+    converter: Converter = UNTYPED,
 ) -> None:
-    """Grant or refuse `approval`, as `event` says. `approvals` maps steps to their approvals.
+    """Grant or refuse `approval`, as `event` says. `outline` is that of the run's plan.
 
     If no step has asked for the approval yet, the answer is kept for the next that does.
+    `data` is JSON, and `converter` compares it with that of an earlier answer.
     """
-    state = draft.state
+    state, approvals = draft.state, approvals_in(outline)
     if approval not in approvals.values():
         known = ", ".join(dict.fromkeys(approvals.values())) or "none"
         raise RunConflict(f"it has no approval {approval!r}; it has {known}")
@@ -56,6 +60,11 @@ def answer(
         draft.write(APPROVAL, event, name, **fields)
     if in_time:
         return
+    may_ask = any(approvals[name] == approval for name in _may_ask(state, outline))
+    if not (asked or may_ask):
+        raise RunConflict(
+            f"no step that is left needs the approval {approval!r}, so the answer has no effect"
+        )
     if not (approval in kept or asked):
         draft.write(APPROVAL, event, **fields)
         return
@@ -64,13 +73,29 @@ def answer(
     if earlier != event:
         verb = "has" if earlier == "expired" else "was"
         raise RunConflict(f"the approval {approval!r} {verb} already {earlier}")
-    if last is not None and data is not None and data != last.data:
-        raise RunConflict(f"the approval {approval!r} was already {earlier}, with other data")
+    where = None if last is None or data is None else converter.compare(last.data, data)
+    if where is not None:
+        raise RunConflict(
+            f"the approval {approval!r} was already {earlier}, with other data{where}"
+        )
     # A repeated answer must not count as the answer to a later step that uses the same name.
-    if approval not in kept and len(asked) < [*approvals.values()].count(approval):
+    if approval not in kept and may_ask:
         raise RunConflict(
             f"the approval {approval!r} was already {earlier}, and not asked for again"
         )
+
+
+def _may_ask(state: RunState, outline: str) -> list[str]:
+    """Return the options that have not asked for their approval, and still can."""
+    if state.is_item:  # Its parent has asked for all the items.
+        return []
+    step_of = steps_in(outline)
+    ended = set(state.sources(step_of))
+    for (subject, step), step_state in state.step_states.items():
+        if subject == CONDITION and step_state.result is False:
+            ended.add(step)
+    unasked = [name for name in approvals_in(outline) if name not in state.waits.requests]
+    return [name for name in unasked if step_of[name] not in ended]
 
 
 def cancel(draft: JournalDraft, reason: str | None, *, even_if_completed: bool) -> None:

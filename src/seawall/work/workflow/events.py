@@ -77,7 +77,10 @@ class ApprovalRequested(Event):
 
 @dataclass(frozen=True)
 class SignalUnused(Event):
-    """A run has a `signal` that no step will take, because the run has ended or is being undone."""
+    """A run has a `signal` that no step will take, because the run has ended or is being undone.
+
+    It may also be an approval that was rejected before any step asked for it.
+    """
 
     kind, type = "workflow", "SIGNAL_UNUSED"
     run_id: str

@@ -30,7 +30,7 @@ from seawall.work.workflow.actions import moved_on, require_unchanged, revision_
 from seawall.work.workflow.base import BaseWorkflow
 from seawall.work.workflow.entries import EntryEvent, RunStatus
 from seawall.work.workflow.errors import RunConflict
-from seawall.work.workflow.plan import approvals_in, last_step, signals_in
+from seawall.work.workflow.plan import last_step, signals_in
 from seawall.work.workflow.records import HistoryEntry, RunRecord, record_of, steps_of_run
 from seawall.work.workflow.state import JournalDraft, RunState
 
@@ -162,7 +162,8 @@ class Run:
     def approve(self, approval: str, data: Any = None, **who: Unpack[ActionKeywords]) -> bool:
         """Let the step that needs `approval` run, with `data` as its `ctx.signal`.
 
-        An answer that comes early is kept for the step.
+        An answer that comes early is kept for the step. One that no step can take any more raises
+        `RunConflict`.
         """
         return block(self._answer("approve", approval, "granted", data, who))
 
@@ -293,12 +294,12 @@ class Run:
     def _write_answer(
         self, verb: str, approval: str, event: EntryEvent, data: Any, who: ActionKeywords
     ) -> bool:
-        approvals = approvals_in(self._plan()[1])
+        outline, converter = self._plan()[1], self._converter(approval)
         if data is not None:
-            data = self._converter(approval).dump(data, f"the data of the approval {approval!r}")
+            data = converter.dump(data, f"the data of the approval {approval!r}")
 
         def decide(draft: JournalDraft, reason: str | None) -> None:
-            commands.answer(draft, approvals, approval, event, reason, data)
+            commands.answer(draft, outline, approval, event, reason, data, converter)
 
         return self._command(verb, who, decide, approval)
 

@@ -61,9 +61,9 @@ class Waits:
         return bool(self.awaited) or any(until is not None for until in self.timers.values())
 
     def unused_signals(self) -> list[str]:
-        """Return the name of each signal that came in time, and that no step has taken."""
+        """Return the name of each signal or refusal that came in time, and that no step took."""
         kept = self.kept.items()
-        return [name for name, signals in kept for each in signals if each.event == "received"]
+        return [name for name, signals in kept for each in signals if each.event != "granted"]
 
     def data_for(self, name: str) -> Any:
         """Return the data of the signal that the step `name` took, if any."""
