@@ -10,17 +10,17 @@ asyncio has no public way to find them, so this reads its private attributes.
 from concurrent.futures import Future
 from typing import Any
 
-MAX_FUTURES_SEARCHED = 1000
 _NAME_LOOKUPS = ("getaddrinfo", "_resolve_host_with_throttle")  # The second is aiohttp's.
 
 
 def awaited_threads(task: Any) -> list[Future[Any]]:
     """Return the executor futures that `task` awaits, also through other tasks and `gather`."""
     found: list[Future[Any]] = []
-    waiters = [task]
+    waiters, seen = [task], set()
     for waiter in waiters:
-        if len(waiters) > MAX_FUTURES_SEARCHED:
-            break
+        if waiter in seen:  # Tasks can wait for one another.
+            continue
+        seen.add(waiter)
         if hasattr(waiter, "get_coro"):
             if (inner := getattr(waiter, "_fut_waiter", None)) and not _resolves_a_name(waiter):
                 waiters.append(inner)
