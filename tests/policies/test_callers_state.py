@@ -128,6 +128,16 @@ def test_a_sqlite_row_is_written_once(standard, in_callers_transaction):
         assert rows == ["caller"] * in_callers_transaction + ["attempt"]
 
 
+def test_a_sqlite_row_is_written_once_through_a_thread_local(standard):
+    flaky, local = Script(ConnectionError(), "ok"), threading.local()
+
+    with closing(sqlite3.connect(":memory:")) as local.database:
+        local.database.execute("create table orders (who)")
+        standard.call(lambda: (local.database.execute("insert into orders values (1)"), flaky()))
+
+        assert local.database.execute("select count(*) from orders").fetchone() == (1,)
+
+
 class Base(orm.DeclarativeBase):
     pass
 
@@ -178,11 +188,13 @@ def test_a_read_in_the_callers_transaction_is_retried_and_keeps_its_writes(stand
     assert standard.call(lambda: (session.query(Order).count(), flaky())) == (1, "ok")
 
 
-@pytest.mark.parametrize("caller_writes", [False, True])
+@pytest.mark.parametrize(
+    ("caller_writes", "is_scoped"), [(False, True), (True, True), (True, False)]
+)
 def test_a_retry_does_not_hide_that_the_callers_write_was_rolled_back(
-    standard, session, caller_writes
+    standard, session, caller_writes, is_scoped
 ):
-    flaky = Script(ConnectionError(), "ok")
+    flaky, session = Script(ConnectionError(), "ok"), session if is_scoped else session()
 
     @standard
     def order():

@@ -6,7 +6,11 @@ from contextlib import suppress
 import pytest
 
 import seawall
-from tests.support.calls import Script, eventually, record, settle, types_of
+from seawall.core.classify import may_have_taken_effect
+from seawall.core.effects import EffectWatch
+from seawall.core.threads.cache import THREAD_CACHE
+from seawall.policies.repeatable import Repeatable
+from tests.support.calls import Script, eventually, holds_after_fork, record, settle, types_of
 
 
 @pytest.fixture
@@ -108,6 +112,7 @@ def test_abandoned_calls_delay_no_healthy_one_until_they_reach_the_cap(limiter, 
 
     with pytest.raises(seawall.BulkheadFull, match="20 calls that timed out"):
         policy.call(int)
+    assert holds_after_fork(lambda: policy.metrics.abandoned_calls == 0)
     gate.set()
     eventually(lambda: policy.metrics.abandoned_calls == 0)
     assert policy.call(int) == 0
@@ -291,3 +296,77 @@ def test_a_deadline_expires_once_its_abandoned_call_has_ended(limiter, clock, ga
     gate.set()
 
     eventually(lambda: contexts[0].run(seawall.remaining) is None)
+
+
+def test_the_timeout_of_an_inner_limiter_is_a_failure_of_the_outer(limiter, mode):
+    outer = limiter(name="outer")
+
+    with pytest.raises(seawall.TimeLimitExceeded):
+        mode.call(seawall.Pipeline(outer, limiter(0)), int)
+
+    assert (outer.metrics.failed_calls, outer.metrics.timed_out_calls) == (1, 0)
+
+
+def test_no_call_starts_after_an_outer_deadline(limiter, clock, mode):
+    script = Script("ran")
+
+    with limiter(inline=True).guard(), pytest.raises(seawall.TimeLimitExceeded):
+        clock.advance(1)
+        mode.call(limiter(9, "inner"), script)
+
+    assert script.calls == 0
+
+
+def test_opening_a_stream_in_time_is_a_success(limiter):
+    class Stream:
+        def __iter__(self):
+            return self
+
+        def __next__(self):
+            raise StopIteration
+
+        def close(self):
+            pass
+
+    policy = limiter()
+
+    assert list(seawall.Pipeline(policy, seawall.Bulkhead("h")).call(lambda: Stream())) == []
+    assert (policy.metrics.successful_calls, policy.metrics.failed_calls) == (1, 0)
+
+
+@pytest.mark.parametrize("outcome", ["ok", ConnectionResetError()])
+def test_a_step_learns_how_a_block_ended(limiter, mode, outcome):
+    with pytest.raises(ConnectionRefusedError) as raised, EffectWatch() as watch:
+        with suppress(ConnectionResetError):
+            mode.block(limiter(inline=True).guard(), Script(outcome))
+        raise ConnectionRefusedError
+
+    is_lost = outcome != "ok"
+    assert (watch.succeeded, may_have_taken_effect(raised.value)) == (not is_lost, is_lost)
+
+
+@pytest.mark.parametrize(
+    ("has_manual_clock", "inner", "is_inline"),
+    [(False, [], True), (True, [], False), (False, [seawall.Bulkhead("h")], False)],
+)
+def test_a_call_that_ends_at_the_deadline_by_itself_needs_no_thread(
+    clock, has_manual_clock, inner, is_inline
+):
+    class Request(Repeatable):
+        ends_at_deadline = True
+
+        def __call__(self):
+            return threading.get_ident()
+
+    policy = seawall.TimeLimiter(
+        "t", timeout_duration=60, clock=clock if has_manual_clock else None
+    )
+
+    assert (seawall.Pipeline(policy, *inner).call(Request()) == threading.get_ident()) == is_inline
+
+
+def test_a_call_on_a_pool_needs_no_second_thread(limiter, monkeypatch):
+    monkeypatch.setattr(THREAD_CACHE, "start", Script(RuntimeError("can't start new thread")))
+
+    with seawall.ThreadPoolBulkhead("p") as pool:
+        assert seawall.Pipeline(limiter(), pool).call(int) == 0
