@@ -20,6 +20,7 @@ def test_tenants_are_kept_apart_and_an_outage_fails_over(workers):
 
     assert run.returncode == 0, run.stderr
     lines = [ast.literal_eval(line.partition(": ")[2]) for line in run.stdout.splitlines()]
-    first, noisy, quiet, throttled, outage = lines
+    first, noisy, quiet, throttled, outage, spent = lines
     assert (first, quiet, throttled, outage) == ({"main": 1}, {"main": 3}, 0, {"spare": 3})
     assert noisy.keys() == {"main", "HTTP 503"}
+    assert spent == {"HTTP 429": 1}

@@ -35,13 +35,13 @@ class LlmServer(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
-        self.script, self.requests, self.headers = [], [], []
+        self.script, self.requests, self.headers, self.paths = [], [], [], []
         self.release = threading.Event()
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
     def reset(self):
         self.release.set()
-        self.script, self.requests, self.headers = [], [], []
+        self.script, self.requests, self.headers, self.paths = [], [], [], []
         self.release = threading.Event()
 
     def __exit__(self, *_):
@@ -67,6 +67,7 @@ class _Handler(BaseHTTPRequestHandler):
         body = json.loads(body) if "json" in self.headers.get("Content-Type", "") else body
         server.requests.append(body)
         server.headers.append(self.headers)
+        server.paths.append(self.path)
         step = server.script.pop(0) if server.script else Step()
         if step.status == 200 and isinstance(body, dict) and body.get("stream"):
             self._stream(step, step.body or events_for(self.path, body))
@@ -77,6 +78,7 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_GET(self):
         self.server.requests.append(None)
+        self.server.paths.append(self.path)
         step = self.server.script.pop(0)
         return self._stream(step, step.body) if "stream=true" in self.path else self._reply(step)
 

@@ -14,14 +14,14 @@ import aiohttp
 from gateway.provider import Provider
 
 
-async def ask(session, tenant, count):
+async def ask(session, tenant, count, text="Why is the sea salty?"):
     """Ask `count` questions at once, and return who answered them."""
 
     async def one():
-        question, headers = {"question": "Why is the sea salty?"}, {"X-Tenant": tenant}
+        question, headers = {"question": text}, {"X-Tenant": tenant}
         async with session.post("/ask", json=question, headers=headers) as response:
-            text = await response.text()
-            return text.split()[0] if response.ok else f"HTTP {response.status}"
+            answer = await response.text()
+            return answer.split()[0] if response.ok else f"HTTP {response.status}"
 
     return dict(sorted(Counter(await asyncio.gather(*(one() for _ in range(count)))).items()))
 
@@ -56,6 +56,9 @@ async def main(workers):
         print("the main provider's 429s:", providers["main"].counts["throttled"])
         providers["main"].is_down = True
         print("while the main provider is down:", await ask(session, "quiet", 3))
+        providers["main"].is_down = False
+        await ask(session, "wordy", 1, "Why? " * 1600)
+        print("a tenant that has spent its budget:", await ask(session, "wordy", 1))
 
 
 if __name__ == "__main__":

@@ -5,12 +5,20 @@ from typing import Annotated
 from fastapi import Body, FastAPI, Header
 from fastapi.responses import StreamingResponse
 
-from gateway.llm import llm
-from seawall.web import ASGIMiddleware
+from gateway.llm import budgets, llm, tenants
+from seawall import RequestNotPermitted
+from seawall.web import ASGIMiddleware, Limit, problem_for
 
 app = FastAPI()
-# It turns a rejection into a response with Retry-After.
-app.add_middleware(ASGIMiddleware)
+# The bulkhead is not among the client's policies, because their rejections fail over.
+app.add_middleware(
+    ASGIMiddleware, Limit(tenants.keyed_by(lambda request: request.header("X-Tenant")))
+)
+
+
+@app.exception_handler(RequestNotPermitted)
+def out_of_tokens(request, error):
+    return problem_for(error, inbound=error.policy == budgets.name)
 
 
 @app.post("/ask")
@@ -20,7 +28,7 @@ async def ask(question: Annotated[str, Body(embed=True)], x_tenant: Annotated[st
         messages=[{"role": "user", "content": question}],
         max_tokens=200,
         stream=True,
-        extra_headers={"X-Tenant": x_tenant},
+        user=x_tenant,
     )
 
     async def text():

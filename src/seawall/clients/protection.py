@@ -1,14 +1,15 @@
 """`seawall.clients.protect`, which finds the adapter for a client and installs it."""
 
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from importlib import import_module
 from types import ModuleType
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Never, TypeVar
 
 from seawall import config
 from seawall.clients.router import Hosts, Policies, Router, resolve
 from seawall.clients.sdk.protection import Protection
+from seawall.clients.sdk.spares import Spare
 from seawall.core.durations import DurationLike
 from seawall.core.errors import ConfigError
 from seawall.core.guard import Guard
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
     from seawall.config import Registry
 
 C = TypeVar("C")
-Tokens = Quota | str | Sequence[Quota | str]
+Limiter = Quota | str
 
 # The library, its client class, and the adapter for it.
 _CLIENTS = (
@@ -45,9 +46,12 @@ def protect(
     client: C,
     policies: Policies | None = None,
     /,
-    *,
+    *more_policies: Never,
     hosts: Hosts | None = None,
-    tokens: Tokens | None = None,
+    tokens: Limiter | None = None,
+    budget: Limiter | Sequence[Limiter] | None = None,
+    failover: object = None,
+    failover_models: Mapping[str, str] | None = None,
     registry: "Registry | None" = None,
     pause_limiters_up_to: DurationLike | None = None,
 ) -> C:
@@ -61,31 +65,50 @@ def protect(
     - `hosts` gives some hosts of an HTTP client policies of their own instead: as a mapping, or as
       a function of the host.
 
-    - `tokens` is a rate limiter, or its name, that counts the tokens of an LLM client. In a list of
-      them, the first must match the provider's limit, and the others are budgets of your own.
+    - `tokens` is a rate limiter, or its name, that matches an LLM provider's limit on tokens.
+
+    - `budget` is one or a list of those, for limits of your own, such as each tenant's. A budget is
+      charged only for what the caller gets.
+
+    - `failover` is a second openai or anthropic client. It gets the calls that fail with a
+      transient error, or are rejected by anything but a budget. `failover_models` maps the names of
+      models to that client's names for them.
 
     - With `pause_limiters_up_to`, a `Retry-After` on a 429 or 503 pauses the request's rate
       limiters for at most that long.
     """
-    if policies is None and not hosts and tokens is None:
-        raise ConfigError("protect needs policies, hosts or tokens")
+    if more_policies:
+        raise TypeError("protect takes one policy. Combine several with seawall.Pipeline(...)")
+    if policies is None and not hosts and tokens is None and budget is None and failover is None:
+        raise ConfigError("protect needs policies, hosts, tokens, budget or failover")
+    if failover is None and failover_models is not None:
+        raise ConfigError("failover_models needs failover=, the client that has those models")
+    sdk = _find_adapter(client, _SDKS)
+    if failover is not None and (sdk is None or sdk[0] != "for_llm"):
+        raise ConfigError("failover= is for openai and anthropic clients. Give others a fallback")
     pause = None
     if pause_limiters_up_to is not None:
         pause = Duration(1).check("pause_limiters_up_to", pause_limiters_up_to)
     if (found := _find_adapter(client, _CLIENTS)) is not None:
-        if tokens is not None:
-            raise ConfigError("tokens= is for LLM clients. Protect the SDK, not its HTTP client")
+        if tokens is not None or budget is not None:
+            raise ConfigError(
+                "tokens= is for LLM clients, as is budget=. Protect the SDK, not its HTTP client"
+            )
         router = Router(policies, hosts, registry, pause)
         import_module(f"seawall.clients.adapters.{found[0]}").install(client, router, found[1])
         vars(client)["_seawall"] = router
         return client
-    if (found := _find_adapter(client, _SDKS)) is not None:
+    if sdk is not None:
+        adapter, library = sdk
         if hosts is not None:
             raise ConfigError("hosts= is for HTTP clients. An SDK's client calls one service")
         guard = Pipeline() if policies is None else resolve(policies, registry)
-        install = import_module(f"seawall.clients.sdk.{found[0]}").install
-        limiters = None if tokens is None else _token_limiters(tokens, registry)
-        protected: C = install(client, Protection(guard, limiters, pause), found[1])
+        spare = None if failover is None else Spare(client, failover, failover_models, library)
+        module = import_module(f"seawall.clients.sdk.{'llm_failover' if spare else adapter}")
+        limit, budgets = _token_limit(tokens, registry), _budgets(budget, registry)
+        protected: C = module.install(
+            client, Protection(guard, limit, pause, budgets, spare), library
+        )
         return protected
     given = f"a {type(client).__name__}"
     if isinstance(client, type):
@@ -97,22 +120,28 @@ def protect(
     )
 
 
-def _token_limiters(tokens: object, registry: "Registry | None") -> Pipeline:
-    """Return the rate limiters that `tokens=` gives or names."""
-    limiters: list[Guard] = []
-    for each in tokens if isinstance(tokens, list | tuple) and tokens else [tokens]:
-        if isinstance(each, str):
-            limiters.append((registry or config).protect(each, kinds="rate_limiter"))
-        elif not isinstance(each, Quota):
-            raise ConfigError(
-                "tokens must be a RateLimiter, its configured name, or a list of one or more of "
-                f"those. It has a value of type {type(each).__name__}"
-            )
-        elif each.permit_spec.actual is not None:
-            raise ConfigError("tokens= reads the usage by itself, so leave actual= out")
-        else:
-            limiters.append(each)
-    return Pipeline(*limiters)
+def _token_limit(tokens: object, registry: "Registry | None") -> Pipeline | None:
+    expected = "tokens must be one RateLimiter or its configured name. Give other limits as budget="
+    return None if tokens is None else Pipeline(_limiter(tokens, registry, expected))
+
+
+def _budgets(budget: object, registry: "Registry | None") -> Pipeline | None:
+    expected = (
+        "budget must be a RateLimiter, its configured name, or a list of one or more of those"
+    )
+    given = budget if isinstance(budget, list | tuple) and budget else [budget]
+    return None if budget is None else Pipeline(*(_limiter(it, registry, expected) for it in given))
+
+
+def _limiter(given: object, registry: "Registry | None", expected: str) -> Guard:
+    """Return the rate limiter that `given` is or names. `expected` starts the error message."""
+    if isinstance(given, str):
+        return (registry or config).protect(given, kinds="rate_limiter")
+    if not isinstance(given, Quota):
+        raise ConfigError(f"{expected}. It has a value of type {type(given).__name__}")
+    if given.permit_spec.actual is not None:
+        raise ConfigError("tokens= and budget= read the usage by themselves, so leave actual= out")
+    return given
 
 
 def _find_adapter(

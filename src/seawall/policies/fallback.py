@@ -133,7 +133,7 @@ class Fallback(Guard):
                     result = handle(args, kwargs)
                     if inspect.iscoroutine(result):
                         reject_awaitable(handle.args[0], result)
-                    return _finish(fn, result)
+                    return result
                 finally:
                     del handle  # It holds the error, whose traceback holds this frame.
 
@@ -145,7 +145,7 @@ class Fallback(Guard):
                     raise
                 try:
                     result = handle(args, kwargs)
-                    return _finish(fn, await result if inspect.isawaitable(result) else result)
+                    return await result if inspect.isawaitable(result) else result
                 finally:
                     del handle
 
@@ -192,12 +192,6 @@ def _call_handler(handler: Fn, error: Exception, fn: Fn, args: Args, kwargs: Kwa
     given = inspect.signature(fn).bind(*args, **kwargs)
     given.apply_defaults()
     return handler(error, *given.args, **given.kwargs)
-
-
-def _finish(fn: Fn, result: Any) -> Any:
-    """Return a handler's result. The call of an SDK first converts it, as it does its own."""
-    finish = getattr(type(fn), "_seawall_finish_fallback", None)
-    return result if finish is None else finish(fn, result)
 
 
 def _is_expected(error: BaseException) -> bool:

@@ -304,6 +304,19 @@ def test_bedrock_streams_are_guarded_and_settle_their_tokens(
     assert (len(aws.requests), outcomes(), is_held()) == (4, (2, 2), False)
 
 
+@pytest.mark.parametrize("keyword", ["tokens", "budget"])
+def test_bedrock_is_charged_its_usage_until_no_tokens_are_left(aws, retry, clock, keyword):
+    settings = {"limit_refresh_period": "1m", "timeout_duration": 0, "clock": clock}
+    limiter = seawall.RateLimiter("t", limit_for_period=900, **settings)
+    bedrock = protect(aws.client("bedrock-runtime"), retry, **{keyword: limiter})
+    aws.script = [reply(200, json.dumps({"usage": {"totalTokens": 20}}).encode())]
+
+    bedrock.converse(modelId="model", messages=[])
+    assert limiter.metrics.available_permissions == 880
+    with pytest.raises(seawall.RequestNotPermitted):
+        bedrock.converse(modelId="model", messages=[])
+
+
 def test_tokens_are_refused_for_a_service_that_has_none(aws):
     tokens = seawall.RateLimiter("tokens", limit_refresh_period="1m")
 

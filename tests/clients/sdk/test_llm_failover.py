@@ -1,4 +1,4 @@
-"""Failures of OpenAI's Responses API, and the replies that a fallback gets from another client."""
+"""Failures of OpenAI's Responses API, and the replies of a spare client and of a fallback."""
 
 import base64
 import struct
@@ -6,7 +6,6 @@ import struct
 import pydantic
 import pytest
 
-import seawall
 from tests.support.llm_server import Step, reply_for
 
 pytestmark = pytest.mark.parametrize("llm", ["openai", "openai async"], indirect=True)
@@ -28,11 +27,6 @@ def failed(code, **response):
 def kinds(llm):
     stream = llm.run(llm.client.responses.create(model="model", input="Hi", stream=True))
     return [each.type for each in iter(lambda: llm.next(stream), None)]
-
-
-def fail_over(llm, endpoint):
-    second = getattr(llm.new_client(), endpoint)
-    llm.protect(fallback={seawall.TRANSIENT: lambda _, request: second.create(**request.params)})
 
 
 @pytest.mark.parametrize(
@@ -123,7 +117,7 @@ def test_the_caller_gets_a_failed_reply_and_the_policies_judge_its_code(
 
 
 def test_a_failed_reply_fails_over(llm, provider):
-    fail_over(llm, "responses")
+    llm.protect(failover=llm.new_client())
     provider.script = [failed_reply("rate_limit_exceeded")]
 
     assert llm.run(llm.client.responses.create(model="model", input="Hi")).status == "completed"
@@ -142,9 +136,9 @@ def test_retrieving_a_response_that_has_failed_is_a_success(llm, provider, break
 
 
 @pytest.mark.parametrize("options", [{}, {"encoding_format": "base64"}])
-def test_a_fallbacks_embeddings_have_the_format_that_was_asked_for(llm, provider, options):
+def test_a_spares_embeddings_have_the_format_that_was_asked_for(llm, provider, options):
     encoded = base64.b64encode(struct.pack("2f", 0.5, 0.25)).decode()
-    fail_over(llm, "embeddings")
+    llm.protect(failover=llm.new_client())
     provider.script = [Step(503), Step(body={"data": [{"embedding": encoded}]})]
 
     reply = llm.run(llm.client.embeddings.create(model="model", input="Hi", **options))
@@ -152,12 +146,12 @@ def test_a_fallbacks_embeddings_have_the_format_that_was_asked_for(llm, provider
     assert reply.data[0].embedding == (encoded if options else [0.5, 0.25])
 
 
-def test_a_fallbacks_reply_is_parsed(llm, provider):
+def test_a_spares_reply_is_parsed(llm, provider):
     class Answer(pydantic.BaseModel):
         count: int
 
     message = {"type": "message", "content": [{"type": "output_text", "text": '{"count": 3}'}]}
-    fail_over(llm, "responses")
+    llm.protect(failover=llm.new_client())
     provider.script = [Step(503), Step(body={**reply_for("/responses"), "output": [message]})]
 
     reply = llm.run(llm.client.responses.parse(model="model", input="Hi", text_format=Answer))

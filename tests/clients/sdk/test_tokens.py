@@ -183,7 +183,7 @@ def test_each_key_has_its_own_budget_and_the_estimate_can_be_replaced(llm, token
 @ONE_CLIENT
 def test_a_retry_after_pauses_only_the_providers_limit(llm, provider, tokens, clock):
     budget = limiter(clock=clock)
-    llm.protect(tokens=[tokens, budget], pause_limiters_up_to="30s")
+    llm.protect(tokens=tokens, budget=budget, pause_limiters_up_to="30s")
     provider.script = [Step(429, {"retry-after": "3600"})]
     with pytest.raises(llm.sdk.RateLimitError):
         llm.create()
@@ -202,7 +202,7 @@ def test_a_retry_does_not_wait_past_a_timeout_that_was_set(llm, clock, timeout, 
     rejections = []
     tokens.subscribe(rejections.append, seawall.events.RateLimiterFailedAcquire)
     retry = seawall.Retry("llm", max_attempts=2, clock=seawall.testing.ManualClock())
-    llm.protect(retry, tokens=[tokens, *[limiter(clock=clock)] * others])
+    llm.protect(retry, tokens=tokens, budget=limiter(clock=clock) if others else None)
 
     with pytest.raises(seawall.RequestNotPermitted):
         llm.create()
@@ -262,7 +262,9 @@ def test_a_name_is_looked_up_in_the_registry_of_the_moment(llm):
 @OPENAI
 def test_each_of_several_limits_is_settled(llm, provider, tokens, clock, retry):
     tenants = limiter(clock=clock)
-    llm.protect(retry, tokens=[tokens, tenants.keyed_by(lambda each: each.headers["X-Tenant"])])
+    llm.protect(
+        retry, tokens=tokens, budget=tenants.keyed_by(lambda each: each.headers["X-Tenant"])
+    )
     provider.script = [Step(500)]
     llm.create(extra_headers={"X-Tenant": "a"})
     llm.text(llm.create(stream=True, extra_headers={"X-Tenant": "b"}))
@@ -275,7 +277,7 @@ def test_each_of_several_limits_is_settled(llm, provider, tokens, clock, retry):
 def test_a_call_that_one_limit_rejects_spends_nothing_of_another(llm, provider, tokens, clock):
     budget = limiter(clock=clock)
     budget.drain()
-    llm.protect(tokens=[tokens, budget])
+    llm.protect(tokens=tokens, budget=budget)
 
     with pytest.raises(seawall.RequestNotPermitted):
         llm.create()
@@ -284,9 +286,9 @@ def test_a_call_that_one_limit_rejects_spends_nothing_of_another(llm, provider, 
 
 @OPENAI
 @pytest.mark.parametrize("stream", [False, True])
-def test_the_provider_lowers_only_the_first_limit(llm, provider, tokens, clock, stream):
+def test_the_provider_lowers_only_its_own_limit(llm, provider, tokens, clock, stream):
     budget = limiter(clock=clock)
-    llm.protect(tokens=[tokens, budget])
+    llm.protect(tokens=tokens, budget=budget)
     provider.script = [Step(headers=left(llm, 300))]
     reply = llm.create(stream=stream)
     if stream:
@@ -297,7 +299,7 @@ def test_the_provider_lowers_only_the_first_limit(llm, provider, tokens, clock, 
 
 
 @ONE_CLIENT
-@pytest.mark.parametrize("wrong", [[], [5], seawall.Pipeline()])
-def test_tokens_must_be_limiters(llm, wrong):
-    with pytest.raises(seawall.ConfigError, match="its configured name, or a list"):
+@pytest.mark.parametrize("wrong", [[limiter()], 5, seawall.Pipeline()])
+def test_tokens_must_be_one_limiter(llm, wrong):
+    with pytest.raises(seawall.ConfigError, match="Give other limits as budget="):
         llm.protect(tokens=wrong)

@@ -80,7 +80,7 @@ class SdkCall(Repeatable):
         return [layer for layer in self.guard.layers() if isinstance(layer, Retry)]
 
     def may_repeat(self) -> bool:
-        if self.is_final:
+        if self.is_final or self.request._is_out_of_tokens:
             return False
         is_running = any(usage.is_running for usage in list(self._attempts.values()))
         if self._attempts and any(is_running or at is None for _, at in self._positions):
@@ -167,20 +167,19 @@ class SdkCall(Repeatable):
         self, error: BaseException, limit: deadline.Deadline | None, usage: Usage
     ) -> Steps[None]:
         """Record an attempt that raised. Raises if the policies must see another error."""
-        usage.has_ended = True
+        usage.has_ended = usage.has_failed = True
         try:
             if not isinstance(error, Exception):
                 self._is_unanswered = True  # It was cancelled, and the request may have arrived.
                 return
             if not self.has_returned and self._is_callers_error(error):
-                usage.tokens = usage.tokens or 0
+                usage.tokens, usage.is_delivered = usage.tokens or 0, True
                 raise UsageError(error) from None
             self.note_failure(error, usage)
         finally:
             usage.is_running = False
         if (max_pause := self._protection.pause_up_to) and classify.is_overload(error):
             seconds = min(classify.requested_wait(error) or 0, max_pause)
-            # The other token limits are the user's own budgets, which the provider does not know.
             for guard in (self._protection.policies, self._providers_limit):
                 if guard is not None:
                     yield from pause_limiters(guard, self.request, seconds)

@@ -49,7 +49,9 @@ def install(client: Any, protection: Protection, library: Any) -> Any:
         raise TypeError("protect takes boto3's clients, but not those of aiobotocore")
     service = client.meta.service_model
     if protection.tokens is not None and service.service_name != "bedrock-runtime":
-        raise ConfigError(f"tokens= is for LLM clients, and {service.service_name} has no tokens")
+        raise ConfigError(
+            f"tokens= is for LLM clients, as is budget=, and {service.service_name} has no tokens"
+        )
     make_api_call = unguarded(client, "_make_api_call")
 
     def guarded(operation: str, params: dict[str, Any]) -> Any:

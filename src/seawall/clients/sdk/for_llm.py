@@ -30,14 +30,17 @@ _RAW_RESPONSE = "X-Stainless-Raw-Response"
 _RESPONSES: ContextVar[list[Any] | None] = ContextVar("seawall.llm.responses", default=None)
 
 
-def install(client: Any, protection: Protection, library: Any) -> Any:
+def install(client: Any, protection: Protection, library: Any, new_call: Any = None) -> Any:
+    """Protect `client`. `new_call` replaces the class of its calls, and takes its arguments."""
     base = type(client)
+    is_async = inspect.iscoroutinefunction(base.request)
+    new_call = new_call or (_AsyncLlmCall if is_async else _LlmCall)
     # anthropic reads the iterators and files in a body with this method, which only works once.
     prepares = hasattr(base, "_copy_and_prepare")
 
     def request(self: Any, cast_to: Any, options: Any, **keywords: Any) -> Any:
         options = base._copy_and_prepare(self, options) if prepares else options
-        call = _LlmCall(protection, library, self, base, cast_to, options, keywords)
+        call = new_call(protection, library, self, base, cast_to, options, keywords)
         try:
             result = call.run()
         except library.APIError as error:
@@ -51,7 +54,7 @@ def install(client: Any, protection: Protection, library: Any) -> Any:
 
     async def request_async(self: Any, cast_to: Any, options: Any, **keywords: Any) -> Any:
         options = await base._copy_and_prepare(self, options) if prepares else options
-        call = _AsyncLlmCall(protection, library, self, base, cast_to, options, keywords)
+        call = new_call(protection, library, self, base, cast_to, options, keywords)
         try:
             result = await call.run()
         except library.APIError as error:
@@ -77,7 +80,6 @@ def install(client: Any, protection: Protection, library: Any) -> Any:
         is_prepared = _RESPONSES.get() is not None
         return options if is_prepared else await base._copy_and_prepare(self, options)
 
-    is_async = inspect.iscoroutinefunction(base.request)
     # A fallback with the wrong parameters would otherwise fail first in an outage.
     shape = (_AsyncLlmCall if is_async else _LlmCall).seawall_shape
     protection.policies.check_function(llm_call, shape)
@@ -169,8 +171,10 @@ class _LlmCall(SdkCall):
                 raise
         return result
 
-    def may_repeat(self) -> bool:
-        return not self.request._is_out_of_tokens and super().may_repeat()
+    def _rewind(self, usage: Usage) -> None:
+        # The SDK has removed the header that gives the class of a binary raw response.
+        self._options.headers = self.request._given
+        super()._rewind(usage)
 
     def is_hedgeable(self) -> bool:
         return bool(self._options.method.lower() == "get")
@@ -181,18 +185,6 @@ class _LlmCall(SdkCall):
         if self._is_sent_once or asked == "false":
             return False
         return True if asked == "true" or classify.status_of(error) == 409 else None
-
-    def _seawall_finish_fallback(self, result: Any) -> Any:
-        """Do for a fallback's reply what the SDK does for its own, as in `parse`.
-
-        For embeddings, the SDK adds `encoding_format="base64"` to the parameters and decodes the
-        reply. A fallback that passes those parameters on gets text in place of the vectors.
-        """
-        parser = self._options.post_parser
-        # The parser of a page would make it fetch the next page from this client.
-        if callable(parser) and type(result) is self._cast_to and not hasattr(result, "iter_pages"):
-            return parser(result)
-        return result
 
     def _request(self, seconds: float | None) -> Any:
         options = self._options
@@ -205,7 +197,8 @@ class _LlmCall(SdkCall):
 
     def _outcome(self, result: Any, responses: list[Any], usage: Usage) -> Any:
         """Record the usage, and return `result` in the form that the policies must see."""
-        response = responses[-1] if responses else None  # A middleware may have answered.
+        # There is none if a middleware has answered, or if the client is an unprotected spare.
+        response = responses[-1] if responses else getattr(result, "http_response", None)
         is_metered = self.request._estimate is not None
         if is_metered and response is not None:
             usage.remaining = llm_usage.remaining_in(response.headers)
@@ -217,6 +210,7 @@ class _LlmCall(SdkCall):
             judge = EventJudge(library, self._posted_to(), result, keep)
             return self.items_class(self, result, usage, result.close, judge)
         if response is not None and not response.is_closed:
+            usage.is_delivered = True
             return self._open_result(result, response)
         usage.has_ended = True
         if is_metered:

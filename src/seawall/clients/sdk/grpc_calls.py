@@ -16,7 +16,9 @@ from seawall.policies.hedge.policy import Hedge
 
 def check_no_tokens(protection: Protection) -> None:
     if protection.tokens is not None:
-        raise ConfigError("tokens= is for LLM clients. For gRPC, use limiter.weighted(actual=)")
+        raise ConfigError(
+            "tokens= is for LLM clients, as is budget=. For gRPC, use limiter.weighted(actual=)"
+        )
 
 
 class Method:

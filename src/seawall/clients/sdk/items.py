@@ -90,7 +90,7 @@ class _BaseItems:
     def _take_item(self, stop: type[Exception]) -> Any:
         if not self._held:
             raise stop
-        item = self._held.popleft()
+        item, self._usage.is_delivered = self._held.popleft(), self._has_content
         if self._judge.failure is not None and not self._held:
             self._call.has_stream_failed = True
         return item

@@ -6,42 +6,101 @@ The SDKs are openai, anthropic, boto3 and grpc. Each call (`call.py`) reads its 
 from collections.abc import Sequence
 from typing import cast
 
+from seawall.clients.sdk.budgets import Budget
+from seawall.clients.sdk.spares import Spare
 from seawall.clients.sdk.tokens import TokenLimit
 from seawall.core.guard import Guard
+from seawall.policies.fallback import Fallback
+from seawall.policies.last_good.policy import LastGood
 from seawall.policies.limiter.quota import Quota
 from seawall.policies.pipeline import Pipeline
 from seawall.policies.timelimiter.policy import TimeLimiter
 
 
 class Protection:
-    """The policies of one SDK client, and its rate limits on LLM tokens.
+    """The policies of one SDK client, its rate limits on LLM tokens, and its spare.
 
-    The layers of `tokens` are rate limiters. The first one matches the provider's own limit.
+    `tokens` has the limiter that matches the provider's own limit, and `budget` has the user's
+    budgets. Calls count their tokens if `tokens` is not `None`, even if it has no layer.
     """
 
-    __slots__ = ("_metered", "pause_up_to", "policies", "tokens")
+    __slots__ = (
+        *("_for_spare", "_metered", "_split", "_spent_outside"),
+        *("budget", "pause_up_to", "policies", "spare", "tokens"),
+    )
 
-    def __init__(self, policies: Guard, tokens: Guard | None, pause_up_to: float | None) -> None:
-        self.policies, self.tokens = policies, tokens
+    def __init__(
+        self,
+        policies: Guard,
+        tokens: Guard | None,
+        pause_up_to: float | None,
+        budget: Guard | None = None,
+        spare: Spare | None = None,
+    ) -> None:
+        self.policies, self.budget, self.spare = policies, budget, spare
+        self.tokens = Pipeline() if tokens is None and budget is not None else tokens
         #: The most seconds that a `Retry-After` pauses the rate limiters for. `None`: no pause.
         self.pause_up_to = pause_up_to
-        # The layers of the policies and of `tokens`, and what `with_tokens` has built from them.
-        self._metered: tuple[object, tuple[Guard, TokenLimit]] | None = None
+        # For a spare: the names of the budgets that the clients before it charge.
+        self._spent_outside: frozenset[str] = frozenset()
+        # What three methods have built, each with the layers that it was built from. Reloading the
+        # configuration can change the layers that a name stands for.
+        self._metered: tuple[object, tuple[Guard, TokenLimit | None]] | None = None
+        self._split: tuple[object, tuple[Protection, Protection]] | None = None
+        self._for_spare: tuple[object, Protection] | None = None
 
-    def with_tokens(self, tokens: Guard) -> tuple[Guard, TokenLimit]:
-        """Return the policies with the token limits among them, and the provider's limit."""
-        # Reloading the configuration can change the layers that a name stands for.
-        layers, limiters = sources = self.policies.layers(), tokens.layers()
+    def with_tokens(self, tokens: Guard) -> tuple[Guard, TokenLimit | None]:
+        """Return the policies with the budgets and the provider's limit in them, and that limit."""
+        budgets = () if self.budget is None else self.budget.layers()
+        layers, limiters, _ = sources = self.policies.layers(), tokens.layers(), budgets
         cached = self._metered
         if cached is None or cached[0] != sources:
-            at = _place_for_tokens(layers)
-            limits = [
-                TokenLimit(cast(Quota, each), is_providers=index == 0)
-                for index, each in enumerate(limiters)
-            ]
-            guard = Pipeline(*layers[:at], *limits, *layers[at:])
-            cached = self._metered = sources, (guard, limits[0])
+            limits = [TokenLimit(cast(Quota, each)) for each in limiters]
+            outside, inside = _split_at_fallbacks(layers)
+            at = _place_for_tokens(inside)
+            budgets = [Budget(cast(Quota, each)) for each in budgets]
+            guard = Pipeline(*outside, *budgets, *inside[:at], *limits, *inside[at:])
+            cached = self._metered = sources, (guard, limits[0] if limits else None)
         return cached[1]
+
+    def split(self) -> tuple["Protection", "Protection"]:
+        """Return the part that is around a fail-over, and the part for this client alone."""
+        layers, cached = self.policies.layers(), self._split
+        if cached is None or cached[0] != layers:
+            outside, inside = _split_at_fallbacks(layers)
+            around = Protection(Pipeline(*outside), None, None, self.budget)
+            alone = Protection(Pipeline(*inside), self.tokens, self.pause_up_to)
+            cached = self._split = layers, (around, alone)
+        return cached[1]
+
+    def for_spare(self, own: "Protection") -> "Protection":
+        """Return the spare's `own` protection, changed for a call that fails over from here.
+
+        It counts tokens for the budgets of this one, and does not charge them a second time.
+        """
+        sources, cached = (own, self._budgets(), own._budgets()), self._for_spare
+        if cached is None or cached[0] != sources:
+            spent = self._spent_outside.union(each.limiter.name for each in self._budgets())
+            others = [each for each in own._budgets() if each.limiter.name not in spent]
+            tokens = Pipeline() if own.tokens is None and spent else own.tokens
+            budget = Pipeline(*others) if others else None
+            changed = Protection(own.policies, tokens, own.pause_up_to, budget, own.spare)
+            changed._spent_outside = spent
+            cached = self._for_spare = sources, changed
+        return cached[1]
+
+    def _budgets(self) -> Sequence[Quota]:
+        return () if self.budget is None else cast(Sequence[Quota], self.budget.layers())
+
+
+def _split_at_fallbacks(layers: Sequence[Guard]) -> tuple[Sequence[Guard], Sequence[Guard]]:
+    """Split `layers` after the innermost fallback. The budgets and the fail-over go there.
+
+    So a fallback's answer costs no tokens, and is used only after the spare has failed too.
+    """
+    ends = (at + 1 for at, each in enumerate(layers) if isinstance(each, Fallback | LastGood))
+    end = max(ends, default=0)
+    return layers[:end], layers[end:]
 
 
 def _place_for_tokens(layers: Sequence[Guard]) -> int:

@@ -11,6 +11,10 @@ class Usage:
     is_running = True
     #: Whether the whole reply has come, or the attempt has failed.
     has_ended = False
+    #: Whether the SDK has raised an error in place of a reply.
+    has_failed = False
+    #: Whether the caller has got any content of a stream, or a reply that it must read or parse.
+    is_delivered = False
     #: The tokens that the provider counts for the attempt.
     tokens: int | None = None
     #: The tokens that the provider says are left.
@@ -27,7 +31,10 @@ class SdkRequest:
     | gRPC      | `/shop.Shop/Charge` | the request message   | the metadata               |
     """
 
-    __slots__ = ("_claims", "_estimate", "_usages", "headers", "operation", "params")
+    __slots__ = (
+        *("_claims", "_estimate", "_is_out_of_tokens", "_usages"),
+        *("headers", "operation", "params"),
+    )
 
     def __init__(self, operation: str, params: Any, headers: Mapping[str, Any]) -> None:
         self.operation, self.params, self.headers = operation, params, headers
@@ -37,6 +44,8 @@ class SdkRequest:
         self._usages: list[Usage] = []
         # Its keys say which token limit has already counted the usage of which attempt.
         self._claims: dict[tuple[object, Usage], object] = {}
+        # Set when a token limit has rejected the call, and a retry must not wait longer for it.
+        self._is_out_of_tokens = False
 
     def __repr__(self) -> str:
         # The parameters and headers hold prompts and credentials.
@@ -46,13 +55,12 @@ class SdkRequest:
 class LlmRequest(SdkRequest):
     """A call of an LLM SDK. `given` is the headers of this call, in the form that the SDK has."""
 
-    __slots__ = ("_client", "_given", "_is_out_of_tokens")
+    __slots__ = ("_client", "_given")
 
     def __init__(self, operation: str, params: Any, given: Any, client: Any) -> None:
         self.operation, self.params = operation, params
         self._given, self._client = given, client
         self._estimate, self._usages, self._claims = None, [], {}
-        # Set when a token limit has rejected the call, and a retry must not wait longer for it.
         self._is_out_of_tokens = False
 
     @property

@@ -1,4 +1,4 @@
-"""The rate limit on LLM tokens that `protect(tokens=...)` sets.
+"""The provider's limit on LLM tokens, which `protect(tokens=...)` sets.
 
 The number of tokens is known only after the reply. So each attempt first reserves an estimate.
 Afterwards it *settles* the reservation: it returns the unused tokens, or takes the extra ones.
@@ -37,12 +37,10 @@ class TokenLimit(LimiterView):
     permits, or none does. Its ticket (see `gate_hooks.py`) is the reservation and the request.
     """
 
-    __slots__ = ("_is_plain", "_is_providers")
+    __slots__ = ("_is_plain",)
 
-    def __init__(self, tokens: Quota, *, is_providers: bool) -> None:
+    def __init__(self, tokens: Quota) -> None:
         spec, limiter = tokens.permit_spec, tokens.limiter
-        # Whether this limiter matches the provider's limit. Only then does `lower` apply.
-        self._is_providers = is_providers
 
         def estimate(request: SdkRequest) -> int:
             # A request for more than the limit would never be admitted, though it may use little.
@@ -77,7 +75,7 @@ class TokenLimit(LimiterView):
         else:
             if usage.tokens is not None:  # If the use is unknown, the estimate stays.
                 steps = self.settle_ticket(reservation, usage.tokens)
-            if usage.remaining is not None and self._is_providers:
+            if usage.remaining is not None:
                 steps = _in_order(steps, self.lower(request, usage))
         if self.limiter.current_settings.drain_permissions_on_result is None:
             return steps
