@@ -3,10 +3,14 @@
 import socket
 import subprocess
 import sys
+from types import ModuleType
 
 import pytest
+from click.testing import CliRunner
 
 import seawall
+from seawall.cli import main
+from seawall.work.storage.schema import RUNS
 
 APP = """
 import seawall
@@ -67,3 +71,22 @@ def test_a_port_that_another_program_has_is_an_error(tmp_path, processes):
 
     assert run.returncode == 1
     assert f"cannot listen on port {port}" in run.stderr
+
+
+def test_check_finds_changed_steps_and_runs_nothing(sql_store, monkeypatch):
+    monkeypatch.setitem(sys.modules, "flows", module := ModuleType("flows"))
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+
+    def check(step, **settings):
+        module.trip = seawall.Workflow("trip", sql_store, **settings)
+        module.trip.step(name=step)(lambda ctx: None)
+        return CliRunner().invoke(main, ["worker", "flows", "--check"])
+
+    assert check("flight").exit_code == 0
+    assert not sql_store.has(RUNS)
+    run = module.trip.start()
+
+    changed = check("train")
+    assert changed.exit_code == 1 and "has changed under version 1" in changed.output
+    assert check("flight").exit_code == check("train", version=2).exit_code == 0
+    assert run.status == "pending"

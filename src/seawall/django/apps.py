@@ -11,7 +11,7 @@ from django.db.models.signals import post_migrate
 
 from seawall.config import configure
 from seawall.django import conf, database, tables, under_test
-from seawall.django.checks import check_settings
+from seawall.django.checks import check_settings, check_workflows
 
 
 class SeawallConfig(AppConfig):  # type: ignore[misc]
@@ -23,6 +23,7 @@ class SeawallConfig(AppConfig):  # type: ignore[misc]
 
     def ready(self) -> None:
         checks.register(check_settings, "seawall")
+        checks.register(check_workflows, "seawall", checks.Tags.database, deploy=True)
         post_migrate.connect(tables.on_post_migrate, sender=self)
         connection_created.connect(under_test.on_connection_created)
         if (sources := conf.option("CONFIG")) is not None:

@@ -1,9 +1,10 @@
-"""Django's system checks for seawall. None of them connects to a database.
+"""Django's system checks for seawall. `apps.py` registers them.
 
-`apps.py` registers `check_settings`, and Django runs it for `manage.py check`.
+`manage.py check` runs `check_settings`, which connects to no database. With `--deploy` and
+`--database`, it also runs `check_workflows`.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from difflib import get_close_matches
 from typing import Any
 
@@ -11,8 +12,8 @@ import django
 from django.core.checks import Error, Warning
 from django.db import connections
 
-from seawall.core.errors import ConfigError
-from seawall.django import conf, database, under_test
+from seawall.core.errors import ConfigError, SeawallError
+from seawall.django import conf, database, discovery, under_test
 from seawall.django.database_urls import why_unusable
 from seawall.stores.factory import checked_namespace, checked_pool_size
 
@@ -26,6 +27,19 @@ def check_settings(**_: Any) -> list[Any]:
         return [*problems, *_database_problems(connections[database.DjangoStore(None).alias])]
     except ConfigError as error:
         return [Error(str(error), id="seawall.E002")]
+
+
+def check_workflows(databases: Sequence[str] | None = None, **_: Any) -> list[Any]:
+    """Return an error for each workflow that could not start a run. It only reads the stores."""
+    problems = []
+    for workflow in discovery.project_workflows() if databases else ():
+        store = workflow.store
+        try:
+            if not isinstance(store, database.DjangoStore) or store.alias in (databases or ()):
+                workflow.plan_version.check()
+        except SeawallError as error:
+            problems.append(Error(str(error), obj=workflow.title, id="seawall.E005"))
+    return problems
 
 
 def _unknown_keys() -> Iterator[Any]:

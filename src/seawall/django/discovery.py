@@ -12,7 +12,7 @@ from django.conf import settings
 from django.utils.module_loading import module_has_submodule
 
 from seawall.django import conf
-from seawall.work import Queue
+from seawall.work import Queue, Workflow
 
 _MODULE_NAMES = ("tasks", "jobs", "workflows")
 
@@ -33,6 +33,13 @@ def project_modules() -> list[str]:
         import_module(name)
     packages = tuple(f"{name}." for name in found)
     return [*found, *(name for name in list(sys.modules) if name.startswith(packages))]
+
+
+def project_workflows() -> list[Workflow]:
+    """Return the workflows in the modules of `project_modules`."""
+    values = [each for name in project_modules() for each in vars(import_module(name)).values()]
+    # `isinstance` would evaluate a lazy object.
+    return list(dict.fromkeys(each for each in values if issubclass(type(each), Workflow)))
 
 
 def backend_queues() -> list[Queue]:

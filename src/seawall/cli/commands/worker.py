@@ -1,6 +1,6 @@
 """`seawall worker`: runs the jobs of the queues and workflows in the user's modules.
 
-This module only parses the options. `cli/worker_lifecycle.py` runs one process, and
+This module parses the options. `cli/worker_lifecycle.py` runs one process, and
 `cli/worker_processes.py` keeps several running.
 """
 
@@ -12,7 +12,10 @@ import click
 
 from seawall.cli.user_modules import uses_django
 from seawall.cli.worker_lifecycle import WorkerOptions, WorkerProcess
+from seawall.cli.worker_modules import find_sources
 from seawall.cli.worker_processes import supervise
+from seawall.core.wording import counted
+from seawall.work import Workflow, WorkflowChanged
 from seawall.work.worker_run import WorkerSettings
 
 _DEFAULTS = WorkerSettings()
@@ -88,6 +91,11 @@ def _size(_: click.Context, __: click.Parameter, text: str | None) -> int | None
 )
 @click.option("--until-idle", is_flag=True, help="Exit when there is nothing left to do.")
 @click.option(
+    "--check",
+    is_flag=True,
+    help="Run nothing. Exit with 1 if a workflow's steps have changed without a new version.",
+)
+@click.option(
     "--actuator",
     metavar="[HOST:]PORT",
     callback=_address,
@@ -106,6 +114,7 @@ def command(
     max_memory: int | None,
     around: str | None,
     until_idle: bool,
+    check: bool,
     actuator: tuple[str, int] | None,
     store: str | None,
     namespace: str | None,
@@ -124,7 +133,23 @@ def command(
     duration = float(grace) if grace.replace(".", "", 1).isdecimal() else grace
     settings = WorkerSettings.build("worker", {**given, "grace": duration})
     options = WorkerOptions(modules, settings, until_idle, actuator, around, max_memory)
-    if processes == 1:
+    if check:
+        _check_workflows(modules)
+    elif processes == 1:
         WorkerProcess(options, supervised=False).run()
     else:
         supervise(options, processes)
+
+
+def _check_workflows(modules: tuple[str, ...]) -> None:
+    """Compare each workflow's steps with those of its stored runs. It only reads the stores."""
+    workflows = [each for each in find_sources(modules) if isinstance(each, Workflow)]
+    problems = []
+    for workflow in workflows:
+        try:
+            workflow.plan_version.check()
+        except WorkflowChanged as error:
+            problems.append(str(error))
+    if problems:
+        raise click.ClickException("\n".join(problems))
+    click.echo(f"Checked {counted(len(workflows), 'workflow')}: none needs a new version.")

@@ -61,7 +61,7 @@ class PlanVersion:
         first = []
         if store.engine == "sqlite" and not self._declared:
             # The caller may hold the one write lock, for which another connection would wait.
-            yield store.call(self._check)
+            yield store.call(self.check)
             first = list(plans.declare([self.row]).statements)
         elif not self._declared:
             # Apart from the caller's transaction, or every other start would wait for its end.
@@ -115,8 +115,8 @@ class PlanVersion:
                 )
         return bool(earlier)
 
-    def _check(self) -> None:
-        """Raise `WorkflowChanged` if this version already has runs with other steps."""
+    def check(self) -> None:
+        """Raise `WorkflowChanged` if this version has runs with other steps. It only reads."""
         store = self._store.resolve()
         if self._checked_in is not store and self._store.has(RUNS):
             for error in find_changed(self._store, [self]).values():
@@ -124,7 +124,7 @@ class PlanVersion:
         self._checked_in = store
 
     def _declare(self) -> None:
-        self._check()
+        self.check()
         for schema in SCHEMAS:
             self._store.ensure(schema)
         plans.declare([self.row]).run(self._store, TIMEOUT)

@@ -4,13 +4,16 @@ from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
 from decimal import Decimal
+from io import StringIO
 from uuid import UUID, uuid4
 
 import pytest
+from django.core.management import CommandError, call_command
 from django.db import IntegrityError, close_old_connections, connection, models, transaction
 from django.db.transaction import TransactionManagementError
 from django.utils.safestring import mark_safe
 from django.utils.timezone import localtime
+from shop import jobs
 from shop.models import Order, Parcel, Payment
 
 import seawall
@@ -152,3 +155,21 @@ def test_a_start_from_a_reloaded_row_is_a_repeat(db):
     assert flow.start(Checkout(row.pk, row.total, localtime(row.created)), id=row.pk) == run
     with pytest.raises(seawall.RunConflict, match=r"another input at \['total'\]\. That"):
         flow.start(Checkout(row.pk, row.total + 1, row.created), id=row.pk)
+
+
+def test_the_deploy_check_finds_changed_steps_and_writes_nothing(db, monkeypatch):
+    def check(*options):
+        call_command("check", "--tag", "seawall", *options, stdout=StringIO(), stderr=StringIO())
+
+    store, deploy = seawall.django.store(), ("--deploy", "--database", "default")
+    changed = seawall.Workflow("checkout", store)
+    changed.step(name="another")(lambda ctx: None)
+    monkeypatch.setattr(jobs, "changed", changed, raising=False)
+    jobs.checkout.start("a")
+
+    check("--deploy")
+    with pytest.raises(CommandError, match=r"seawall\.E005.* has changed under version 1"):
+        check(*deploy)
+    monkeypatch.delattr(jobs, "changed")
+    check(*deploy)
+    assert store.read("SELECT workflow FROM {plans}") == [("checkout",)]
