@@ -5,6 +5,7 @@ from click.testing import CliRunner
 
 import seawall
 from seawall.cli import main
+from seawall.core.audit.conditions import utc_text
 from tests.support import crowds
 
 
@@ -83,7 +84,13 @@ def test_more_jobs_than_one_statement_changes(queues, dead):
 def test_listing_partitions_and_deleting_a_job(queues, sql_store):
     task = seawall.Queue("q", sql_store).task(name="task")(lambda: None)
     job = task.options(partition="[red]acme").enqueue()
-    assert queues("partitions", "q").splitlines()[1].split() == ["[red]acme", "1", "0", "0"]
+    assert queues("partitions", "q").splitlines()[1].split()[:5] == [
+        "[red]acme",
+        "1",
+        "0",
+        "0",
+        job.id,
+    ]
     assert json.loads(queues("partitions", "q", "--json"))[0]["ready"] == 1
     task.enqueue()
 
@@ -91,6 +98,24 @@ def test_listing_partitions_and_deleting_a_job(queues, sql_store):
 
     assert "there is no job" in queues("delete", job.id, status=1)
     assert "No partition" in queues("partitions", "q")
+
+
+def test_the_job_that_holds_up_a_partition_is_shown_first(queues, sql_store):
+    retry = seawall.Retry("slow", wait_duration="1h")
+    queue = seawall.Queue("hooks", sql_store, ordered=True, retry=retry)
+    task = queue.task(name="send")(lambda: 1 / 0).options(partition="acme")
+    first = task.enqueue()
+    seawall.Worker(queue).run_until_idle(timeout=30)
+    task.enqueue(), task.enqueue()
+    run_at = first.record().run_at
+
+    shown, listed = (queues(it, "hooks").splitlines()[1] for it in ("show", "partitions"))
+    [found] = json.loads(queues("partitions", "hooks", "--json"))
+
+    assert shown.split()[:4] == [first.id, "send", "delayed", "acme"]
+    assert utc_text(run_at) in shown
+    assert listed.split()[4:] == [first.id, *utc_text(run_at).split(), "ZeroDivisionError"]
+    assert (found["first_job"]["id"], found["first_job"]["run_at"]) == (first.id, run_at)
 
 
 def test_searching_and_cut_lists(queues, dead):

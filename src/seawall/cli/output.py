@@ -65,7 +65,7 @@ def print_rows(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Non
     """Print a table of plain text. Control characters are escaped, and a job id never wraps."""
     table = Table(box=None, pad_edge=False)
     for heading in headings:
-        table.add_column(heading, overflow="fold", no_wrap=heading == "Job")
+        table.add_column(heading, overflow="fold", no_wrap=heading in ("Job", "First job"))
     for row in rows:
         table.add_row(*(Text(printable(str(cell))) for cell in row))
     print_table(table)

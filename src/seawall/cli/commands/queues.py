@@ -25,6 +25,7 @@ from seawall.work.jobs.schema import WORKFLOW_PREFIX, JobState
 from seawall.work.jobs.search import search_jobs
 from seawall.work.jobs.summaries import ErrorGroup, group_dead_jobs
 from seawall.work.paging import MAX_LIMIT
+from seawall.work.stored_errors import error_type
 
 T = TypeVar("T")
 
@@ -102,11 +103,19 @@ def show(store: Store, name: str, states: Sequence[str], limit: int, as_json: bo
     require_queue(store, name, "queue or job")
     found = {state: records.list_jobs(store, name, state, _one_more(limit)) for state in states}
     jobs = [job for each in found.values() for job in each[:limit]]
+    names = sorted({job.partition for job in jobs if job.partition is not None})
+    first = {job.id for job in records.first_jobs(store, name, names).values()}
+    # The job that holds up an ordered partition comes before those that wait for it.
+    jobs.sort(key=lambda job: job.state != JobState.RUNNING and job.id not in first)
+    partition = ["Partition"] * bool(names)
     print_list(
         jobs,
         as_json,
-        ("Job", "Task", "State", "Attempts", "Enqueued", "Last error"),
-        lambda j: (j.id, j.task, j.state, j.attempts, utc_text(j.enqueued_at), _short(j.error)),
+        ("Job", "Task", "State", *partition, "Attempts", "Enqueued", "Next attempt", "Last error"),
+        lambda job: (
+            *(job.id, job.task, job.state, *[job.partition or "-"] * bool(names), job.attempts),
+            *(utc_text(job.enqueued_at), _next_attempt(job), _short(job.error)),
+        ),
         f"No job of {name!r} is {' or '.join(states)}.",
     )
     if cut := [state for state, each in found.items() if len(each) > limit]:
@@ -154,16 +163,37 @@ def errors(store: Store, limit: int, as_json: bool, **options: Any) -> None:
 @json_option
 @with_store
 def partitions(store: Store, queue: str, limit: int, as_json: bool) -> None:
-    """List the partitions that have the most unfinished jobs."""
+    """List the partitions that have the most unfinished jobs, and the first job of each."""
     require_queue(store, queue)
     found = _largest(records.partition_stats(store, queue, _one_more(limit)), limit)
+    jobs = records.first_jobs(store, queue, [each.name for each in found])
+    if as_json:
+        first = {name: _first_job_fields(job) for name, job in jobs.items()}
+        print_json([dataclasses.asdict(it) | {"first_job": first.get(it.name)} for it in found])
+        return
     print_list(
         found,
-        as_json,
-        ("Partition", "Ready", "Delayed", "Running"),
-        lambda it: (it.name, f"{it.ready:,}", f"{it.delayed:,}", f"{it.running:,}"),
+        False,
+        ("Partition", "Ready", "Delayed", "Running", "First job", "Next attempt", "Last error"),
+        lambda it: (
+            *(it.name, f"{it.ready:,}", f"{it.delayed:,}", f"{it.running:,}"),
+            *_first_job_cells(jobs.get(it.name)),
+        ),
         f"No partition of {queue!r} has unfinished jobs.",
     )
+
+
+def _first_job_fields(job: JobRecord) -> dict[str, object]:
+    kind = error_type(job.error)
+    return {"id": job.id, "state": job.state, "run_at": job.run_at, "error_type": kind}
+
+
+def _first_job_cells(job: JobRecord | None) -> tuple[str, ...]:
+    return () if job is None else (job.id, _next_attempt(job), error_type(job.error) or "")
+
+
+def _next_attempt(job: JobRecord) -> str:
+    return utc_text(job.run_at) if job.state == JobState.DELAYED else "-"
 
 
 def _job_row(job: JobRecord) -> tuple[str, ...]:

@@ -176,6 +176,14 @@ def partition_stats(store: Store, queue: str, limit: int = 50) -> list[Partition
     return [PartitionStats(*row) for row in rows]
 
 
+def first_jobs(store: Store, queue: str, partitions: list[str]) -> dict[str | None, JobRecord]:
+    """Return each partition's first unfinished job. In an ordered queue, the others wait for it."""
+    if (sql := store_with_jobs(store, queue)) is None:
+        return {}
+    found = load_jobs(sql, jobs.first_in_partitions(sql, queue, partitions), brief=True)
+    return {job.partition: job for job in found}
+
+
 def find_job(store: Store, job: str) -> JobRecord | None:
     """Return the job with the id `job`, from any queue, or `None`."""
     sql = store_with_jobs(store)

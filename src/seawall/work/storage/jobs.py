@@ -9,6 +9,7 @@ from typing import Any
 from seawall.core.durations import SECOND
 from seawall.stores.sql import Rows, SqlStore
 from seawall.work.jobs.schema import WORKFLOW_PREFIX, JobState
+from seawall.work.storage.partition_schema import jobs_of
 from seawall.work.storage.scans import distinct
 
 #: The period over which `stats` counts arrivals and outcomes.
@@ -60,6 +61,13 @@ _PARTITIONS = """SELECT partition_key, sum(CASE WHEN state || '' = 'ready' THEN 
         sum(CASE WHEN state || '' = 'running' THEN 1 ELSE 0 END)
     FROM {jobs} WHERE queue = :queue AND partition_key <> '' AND finished_at IS NULL
     GROUP BY partition_key ORDER BY count(*) DESC, partition_key LIMIT :n"""
+_FIRST_IN_EACH_STATE = " UNION ALL ".join(
+    f"""SELECT * FROM (SELECT id, {number} AS number, partition_position
+        {jobs_of(":queue", ":name", state)} ORDER BY partition_position LIMIT 1) AS {state}"""
+    for number, state in enumerate(("running", "delayed", "ready"))
+)
+_FIRST = f"""SELECT id FROM ({_FIRST_IN_EACH_STATE}) AS f
+    ORDER BY partition_position, number LIMIT 1"""
 
 
 def queue_names(store: SqlStore) -> list[str]:
@@ -78,6 +86,12 @@ def stats(store: SqlStore, queues: list[str]) -> list[Rows]:
 def largest_partitions(store: SqlStore, queue: str, limit: int) -> Rows:
     """Returns the name and the ready, delayed and running jobs of the largest partitions."""
     return store.read(_PARTITIONS, {"queue": queue, "n": limit})
+
+
+def first_in_partitions(store: SqlStore, queue: str, names: list[str]) -> list[str]:
+    """Returns the id of the first unfinished job of each of these partitions that has one."""
+    statements = [(_FIRST, {"queue": queue, "name": name}) for name in names]
+    return [job for rows in store.read_batch(statements) for (job,) in rows] if names else []
 
 
 def find(store: SqlStore, job: str) -> tuple[Any, ...] | None:
