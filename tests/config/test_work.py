@@ -12,6 +12,7 @@ from click.testing import CliRunner
 import seawall
 from seawall.cli import main
 from seawall.config.schema import json_schema
+from seawall.work import live_settings
 from tests.config.test_server import environment, serving
 from tests.support.servers import until
 from tests.support.stores import on
@@ -186,6 +187,32 @@ def test_a_bad_entry_fails_the_reload_and_changes_nothing(local, write, line, me
         registry.reload()
 
     assert queue.settings.max_depth == registry.rate_limiter("slow").settings.limit_for_period == 1
+
+
+def test_another_rate_limiter_gets_permits_of_its_own(local):
+    def use(name):
+        limiters = {"configs": {"default": {"limitForPeriod": 1, "limitRefreshPeriod": "1s"}}}
+        limiters["instances"] = {name: {}}
+        seawall.configure(
+            {"seawall": {**entry(rateLimiter=name)["seawall"], "ratelimiter": limiters}}
+        )
+        return queue.permits.limiter.name
+
+    queue = seawall.Queue("q", local)
+
+    assert [use("slow"), use("slower")] == ["slow", "slower"]
+
+
+def test_an_entry_that_breaks_a_queue_created_during_the_reload_is_logged(local, caplog):
+    queue, other = seawall.Queue("q", local, ordered=True), seawall.Queue("q", local)
+
+    live_settings.publish(
+        lambda kind, name: {"max_running_per_partition": 2} if name == "q" else {}
+    )
+    limits = [each.settings.max_running_per_partition for each in (queue, other)]
+    live_settings.publish(None)
+
+    assert (limits, "a configuration was not applied" in caplog.text) == ([None, 2], True)
 
 
 def test_a_queue_with_a_broken_entry_is_not_created(local):

@@ -5,7 +5,7 @@ import os
 import pickle
 import sys
 import threading
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from types import SimpleNamespace
 
 import pytest
@@ -17,6 +17,7 @@ from seawall.work.execution import attempt
 from seawall.work.execution.failure_log import log_failed_attempt, outline
 from seawall.work.isolation.failures import Failure
 from seawall.work.stored_errors import ErrorCondition, error_type
+from tests.support.calls import Script
 
 
 def raised(error, cause=..., context=None, depth=0):
@@ -129,6 +130,22 @@ class TestAcrossProcesses:
         assert copy.__notes__[0].startswith("In the job's process:\n")
         assert outline(copy) == outline(group)
 
+    def test_only_the_first_hundred_errors_are_copied(self):
+        error = KeyError()
+        vars(error).update({f"part{n}": KeyError(n) for n in range(1, 101)})
+
+        copy = self.copy(error)
+
+        assert (copy.part99.args, copy.part100) == ((99,), None)
+
+    def test_a_copy_that_would_mean_something_else_is_replaced(self):
+        class Local(ConnectionError):
+            pass
+
+        copy = self.copy(raised(RuntimeError("wrapped"), Local()))
+
+        assert (classify.is_transient(copy), str(copy)) == (True, "RuntimeError: wrapped")
+
     @pytest.mark.parametrize(
         "base", [ConnectionError, KeyError, seawall.PermanentError, seawall.BulkheadFull]
     )
@@ -208,3 +225,25 @@ def test_a_hook_that_fails_is_logged_and_the_others_still_run(caplog):
     assert "before job 7" in caplog.text
     assert "after job 7" in caplog.text
     assert "enqueued on 'q'" in caplog.text
+
+
+def test_a_hooks_metadata_may_be_empty_or_fill_its_limit(monkeypatch):
+    monkeypatch.setattr(hooks, "installed", [])
+    room = 8192 - len('{"a":""}')
+    hooks.install(Script({}, {"a": "x" * room}, {"a": "x" * (room + 1)}), None)
+
+    assert [len(hooks.metadata_for("q", "t") or "") for _ in range(3)] == [0, 8192, 0]
+
+
+def test_a_hook_that_raises_the_jobs_own_error_again_has_not_failed(monkeypatch, caplog):
+    class Span(nullcontext):
+        def __exit__(self, kind, error, traceback):
+            raise error
+
+    monkeypatch.setattr(hooks, "installed", [])
+    hooks.install(None, Span)
+
+    with pytest.raises(KeyError), hooks.around(SimpleNamespace(id="7")):
+        raise KeyError
+
+    assert caplog.messages == []

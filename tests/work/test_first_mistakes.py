@@ -3,10 +3,12 @@
 from decimal import Decimal
 
 import pytest
+from django.db.models import Model, QuerySet
 from django.utils.functional import lazystr
 from django.utils.safestring import mark_safe
 
 import seawall
+from seawall.work.payloads import encode
 
 
 @pytest.fixture
@@ -26,6 +28,7 @@ def test_a_celery_method_names_its_replacement(store, method):
 
     with pytest.raises(AttributeError, match=rf"{method}\(\) is Celery's.*enqueue"):
         getattr(task, method)
+    assert (hasattr(type(task), method), task.__name__) == (True, "echo")
 
 
 def test_a_celery_setting_names_its_replacement(store):
@@ -51,6 +54,21 @@ def test_the_advice_for_djangos_texts_works(store):
     with pytest.raises(seawall.InvalidPayload, match=r"use value\[:\]$"):
         task.enqueue(safe)
     assert task.enqueue([str(lazy), safe[:]]).record().args == [["a", "b"]]
+
+
+def test_the_advice_for_djangos_rows():
+    with pytest.raises(seawall.InvalidPayload, match="Use a list of primary keys"):
+        encode(QuerySet(), "it")
+    with pytest.raises(seawall.InvalidPayload, match="Use its pk"):
+        encode(object.__new__(Model), "it")
+
+
+def test_only_a_batch_of_an_ordered_queue_that_lacks_a_partition_is_reported(store, caplog):
+    for name, ordered in (("any order", False), ("mixed", True)):
+        task = seawall.Queue(name, store, ordered=ordered).task(echo)
+        task.queue.enqueue_many([task.options(partition=0).prepare(), task.prepare()])
+
+    assert [each[:13] for each in caplog.messages] == ["queue 'mixed'"]
 
 
 def test_ordered_work_with_no_partition_is_reported_once(store, caplog):

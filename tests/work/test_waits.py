@@ -46,6 +46,13 @@ class TestPolling:
         with pytest.raises(seawall.StoreUnavailable):
             self.poll(Script(down), 0.01)
 
+    def test_a_permanent_error_of_the_store_is_raised_at_once(self, clock):
+        refusal = seawall.StoreUnavailable("the password is wrong")
+        refusal.transient = False
+
+        with pytest.raises(seawall.StoreUnavailable):
+            self.poll(Script(refusal, "done"), 1)
+
     @pytest.mark.parametrize(("timeout", "of_query"), [(0, 1), (3, 3), (3600, 10)])
     def test_a_query_has_a_timeout_of_its_own(self, timeout, of_query):
         assert self.poll(int, timeout) == of_query * SECOND

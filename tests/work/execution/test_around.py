@@ -9,6 +9,9 @@ import flask
 import pytest
 
 import seawall
+from seawall.core import classify
+from seawall.work.execution import Around
+from tests.support.calls import Script
 from tests.work.execution.subjects import JobSubject, attempts
 
 CURRENT = ContextVar("current")
@@ -104,13 +107,55 @@ def test_a_function_that_needs_no_argument_gets_none(store):
     assert run(subject, flask.Flask("shop").app_context).result(0) == "shop"
 
 
+@pytest.mark.parametrize(
+    ("function", "given"),
+    [(lambda *args, flag=None: args, ("attempt",)), (lambda name="db": name, "db"), (dict, {})],
+)
+def test_an_optional_parameter_is_not_for_the_attempt(function, given):
+    assert Around(function)._manager("attempt") == given
+
+
+def test_a_coroutines_result_comes_through():
+    call = Around(nullcontext).run_async(None, lambda: asyncio.sleep(0, "result"))
+
+    assert asyncio.run(call) == "result"
+
+
+@pytest.mark.parametrize("fails", ["before", "inside", "inside and after"])
+def test_an_error_adds_no_doubt_unless_the_function_has_returned(fails):
+    declined, other = seawall.PermanentError(), seawall.clients.BadStatus(status_code=404)
+
+    @contextmanager
+    def around():
+        if fails == "before":
+            raise other
+        try:
+            yield
+        finally:
+            if fails == "inside and after":
+                raise other
+
+    with pytest.raises(seawall.SeawallError) as raised:
+        Around(around).run(None, Script(declined))
+
+    assert raised.value is (declined if fails == "inside" else other)
+    assert not classify.may_have_taken_effect(raised.value)
+
+
 def undecorated(attempt):
     yield
 
 
 @pytest.mark.parametrize(
     "around",
-    [nullcontext(), contextmanager(undecorated)(1), undecorated, "a", lambda a, b: None],
+    [
+        nullcontext(),
+        contextmanager(undecorated)(1),
+        as_async(None)(1),
+        undecorated,
+        "a",
+        lambda a, b: None,
+    ],
 )
 def test_a_mistake_is_found_before_any_job_fails(store, around):
     with pytest.raises(seawall.ConfigError, match="around"):

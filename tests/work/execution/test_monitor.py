@@ -8,7 +8,7 @@ import seawall
 from seawall.core.durations import SECOND
 from seawall.work.execution import monitor
 from seawall.work.execution.group import AttemptGroup, AttemptState
-from tests.support.calls import eventually
+from tests.support.calls import eventually, holds_after_fork
 
 
 class Attempt(SimpleNamespace):
@@ -138,6 +138,63 @@ def test_a_stuck_coroutine_that_blocks_the_loop_does_not_wait_for_other_work(wor
     worker.after(10)
 
     assert bool(worker.monitor.reason_to_restart()) is is_async
+
+
+def test_a_restart_does_not_wait_for_an_attempt_that_has_only_just_started(worker):
+    worker.start(abandoned=True), worker.after(10), worker.start()
+
+    assert worker.monitor.reason_to_restart()
+
+
+def test_attempts_without_a_slot_do_not_fill_the_worker(worker):
+    assert worker.monitor.status().sources[0].oldest_seconds == 0
+    worker.start(limit=1), worker.start(limit=1, has_slot=False)
+
+    assert [worker.after(15), worker.after(15)] == [(0, 0), (0, 0)]
+
+
+def test_a_new_worker_that_is_full_is_stalled_after_fifteen_seconds(worker):
+    worker.start(limit=1), worker.start(limit=1)
+
+    assert worker.after(15) == (True, 2)
+
+
+def test_only_ten_hanging_attempts_of_a_queue_are_logged_in_a_minute(worker, caplog):
+    worker.group.max_abandoned = 99
+    for _ in range(11):
+        worker.start(abandoned=True)
+
+    assert (worker.after(1), len(caplog.messages)) == ((False, 11), 10)
+
+
+def test_a_forked_child_has_none_of_its_parents_workers(worker):
+    worker.monitor.add(worker.group)
+    try:
+        assert holds_after_fork(lambda: monitor.worker_statuses() == [])
+    finally:
+        worker.monitor.stop()
+
+
+def test_it_sleeps_until_the_next_limit_or_review_and_only_an_earlier_one_wakes_it(worker):
+    clock, watching, sleeps, woken, reviews = worker.clock, worker.monitor, [], [], []
+    soon = clock.now() + SECOND // 4
+    worker.start(started_at=None, start_by=soon), worker.start()
+    worker.start(abandoned=True, deadline=SimpleNamespace(at=soon - 1))
+    watching._loop.blocked_for = lambda: reviews.append(clock.elapsed) or 0
+
+    def block(latch, until):
+        for time in (until, until - 1):
+            latch.acquire(False), watching.check_by(time), woken.append(not latch.locked())
+        sleeps.append((until - clock.now()) / SECOND), clock.advance(sleeps[-1])
+        if len(sleeps) == 3:
+            raise KeyError
+
+    clock.block = block
+    watching.check_by(0)
+
+    eventually(lambda: worker.failures)
+    assert (sleeps, reviews, woken) == ([0.25, 0.75, 1], [1000, 1001], [False, True] * 3)
+    assert len(worker.failures) == 1
 
 
 @pytest.fixture

@@ -8,6 +8,7 @@ import seawall
 from seawall.core.clock import SYSTEM_CLOCK
 from seawall.core.durations import MILLISECOND, SECOND
 from seawall.policies.limiter.permit_store import Reservation
+from seawall.stores.sqlite import SqliteStore
 from seawall.work.jobs.claims import Claim
 from seawall.work.queues.permits import PermitBuffer, QueuePermits
 from seawall.work.queues.progress import ProgressReports
@@ -112,6 +113,38 @@ def test_on_a_manual_clock_the_wait_for_a_permit_passes_at_once(clock):
     assert PermitBuffer.replacing(buffer, permits) is buffer
 
 
+def test_a_limiter_with_a_store_of_its_own_counts_there(tmp_path, clock):
+    settings = {"limit_for_period": 9, "limit_refresh_period": "1h", "store_timeout": "30s"}
+    with SqliteStore(str(tmp_path / "store.db"), clock=clock) as store:
+        limiter = seawall.RateLimiter("a", store=store, clock=clock, **settings)
+        permits = QueuePermits(limiter, None)
+
+        assert (permits.use("p", 2), permits.is_manual, permits.store_clock) == (
+            (2, 0),
+            False,
+            clock,
+        )
+        assert limiter.for_key("p").metrics.available_permissions == 7
+
+
+def test_on_a_manual_clock_no_permit_is_taken_ahead_or_left_at_the_periods_end(clock):
+    buffer = PermitBuffer(permits := Permits(clock, valid_for=10))
+    permits.is_manual = True
+
+    for _ in range(3):
+        buffer.spend(buffer.available(1, 100))
+
+    assert (permits.asked, permits.used) == ([1] * 3, [1] * 3)
+
+
+def test_no_more_permits_are_spent_than_were_taken(clock):
+    buffer = PermitBuffer(permits := Permits(clock))
+
+    buffer.available(2, 2), buffer.spend(3)
+
+    assert (permits.used, buffer.resume_at, buffer.limited_until) == ([2], 0, 0)
+
+
 class TestProgress:
     def written(self, reports, *ending, fails=False):
         sent = []
@@ -138,3 +171,14 @@ class TestProgress:
         self.written(reports, fails=True)
         clock.advance(0.1)
         assert self.written(reports) == {"a": "3"}
+
+    def test_a_job_that_ends_with_no_report_adds_no_statement(self, clock):
+        reports = ProgressReports(list)
+        a, b = (Claim(job, 1, 1, "", None, None, None, False, 0) for job in "ab")
+        reports.report(a, "1"), self.written(reports), reports.report(a, "2")
+
+        reports.add_writes(batch := Batch(), [b])
+
+        assert not batch
+        clock.advance(0.1)
+        assert self.written(reports) == {"a": "2"}

@@ -298,6 +298,41 @@ def test_a_deposed_leader_hands_out_no_work(queue, sql_store):
     assert waiting(queue) == ["current"]
 
 
+@on("sqlite")
+def test_a_term_that_has_ended_or_is_of_another_store_stores_nothing(site, store, monkeypatch):
+    task = seawall.Queue("q", store).task(echo)
+    with (
+        seawall.LeaderElection("cron", store).lead() as term,
+        seawall.connect(site.url, namespace="other") as other,
+        pytest.raises(seawall.ConfigError, match="cannot check its fence"),
+    ):
+        seawall.Queue("q", other).task(echo).options(term=term)
+    monkeypatch.setattr(store, "batch", None)
+
+    with pytest.raises(seawall.LeadershipLost):
+        task.options(term=term).options(priority=1).enqueue()
+
+
+@on("sqlite")
+def test_a_wait_for_room_pauses_between_its_tries(store, clock, monkeypatch):
+    monkeypatch.setattr("seawall.work.poll.SYSTEM_CLOCK", clock)
+    task = seawall.Queue("q", store, max_depth=1).task(echo)
+    task.enqueue()
+
+    for enqueue in (
+        task.queue.enqueue_many,
+        lambda it: asyncio.run(task.queue.enqueue_many_async(it)),
+    ):
+        with pytest.raises(seawall.QueueFull):
+            enqueue([task.prepare()])
+    with pytest.raises(seawall.QueueFull):
+        task.enqueue()
+    with pytest.raises(seawall.QueueFull):
+        task.options(wait="4ms").enqueue()
+
+    assert clock.sleeps == [0.002, 0.002]
+
+
 def test_waiting_for_a_result_times_out(queue, mode):
     job = queue.task(echo).enqueue()
 

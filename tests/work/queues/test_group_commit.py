@@ -42,6 +42,7 @@ def enqueue_behind_a_commit(task, count, cancel=()):
     return asyncio.run(main())
 
 
+@pytest.mark.filterwarnings("error::pytest.PytestUnhandledThreadExceptionWarning")
 def test_the_first_of_a_group_get_the_room_that_is_left(define):
     task = define(max_depth=3)
     refusals = record(task.queue, seawall.events.QueueRefused)
@@ -56,13 +57,16 @@ def test_the_first_of_a_group_get_the_room_that_is_left(define):
 
 
 @pytest.mark.parametrize(("cancel", "stored"), [([1], [0, 2]), ([0, 1, 2], [])])
-def test_an_enqueue_that_is_cancelled_while_it_waits_stores_nothing(define, cancel, stored):
-    task = define()
+def test_an_enqueue_that_is_cancelled_while_it_waits_stores_nothing(
+    define, monkeypatch, cancel, stored
+):
+    task, sizes, add = define(), [], inserts.add
+    monkeypatch.setattr(inserts, "add", lambda *args: sizes.append(len(args[1])) or add(*args))
 
     enqueue_behind_a_commit(task, 3, cancel)
     task.enqueue(3)
 
-    assert waiting(task) == [*stored, 3]
+    assert (waiting(task), 0 in sizes) == ([*stored, 3], False)
 
 
 @pytest.mark.parametrize(("bound", "value"), [("_MAX_GROUP_JOBS", 2), ("MAX_BYTES", 16)])
@@ -77,6 +81,7 @@ def test_a_group_is_bounded(define, monkeypatch, bound, value):
     assert (sizes, waiting(task)) == ([2, 2, 1], [0, 1, 2, 3, 4])
 
 
+@pytest.mark.filterwarnings("error::pytest.PytestUnhandledThreadExceptionWarning")
 def test_each_caller_in_a_failed_group_gets_an_error_of_its_own(define, monkeypatch):
     task = define()
     with monkeypatch.context() as patch:
@@ -213,6 +218,14 @@ class TestOneKey:
         clock.advance(4), self.answers.put(None)
 
         eventually(lambda: self.timeouts == [10, 6, 6])
+
+    def test_another_key_does_not_wait(self, task, calls):
+        with ThreadPoolExecutor(2) as pool:
+            for options in ({"key": "other"}, {"key": "third", "debounce": 1}):
+                pool.submit(task.options(**options).enqueue, 3)
+            eventually(lambda: self.timeouts == [10] * 3)
+            for _ in range(5):
+                self.answers.put(None)
 
     def test_after_a_failed_commit_only_the_next_tries(self, calls, clock):
         clock.advance(9.9999), self.answers.put(seawall.StoreUnavailable())

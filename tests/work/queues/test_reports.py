@@ -1,15 +1,17 @@
 """What a queue says about its jobs: handles, records, lists, statistics and events."""
 
 import dataclasses
+import sqlite3
 import time
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
 
 import pytest
 
 import seawall
 from seawall.core.durations import SECOND
+from seawall.stores.sqlite import SqliteStore
 from seawall.work import apply_to_jobs, group_dead_jobs, loads, search_jobs
-from seawall.work.jobs import records, summaries
+from seawall.work.jobs import actions, records, summaries
 from seawall.work.jobs.claims import JobResult
 from seawall.work.queues import producer
 from seawall.work.storage.schema import JOBS
@@ -148,7 +150,7 @@ def test_the_load_of_each_queue(crowded):
     assert (load.oldest_age, load.success_rate * 60) == (pytest.approx(1012, abs=10), 4)
     assert load.unserved == {"work": (3, False), "mail": (2, False)}
     assert loads.Count.total([loads.Count.of(2, 2), loads.Count.of(1, 2)]) == (3, True)
-    assert not loads.Count()
+    assert (bool(loads.Count()), loads.Count().at_least) == (False, False)
 
 
 def test_only_so_many_queues_are_read(crowded, monkeypatch):
@@ -212,6 +214,9 @@ def test_an_action_from_an_old_view_says_what_has_happened_since(queue):
     with pytest.raises(seawall.StateChanged, match="Already paused"):
         queue.pause(if_revision="0")
     assert not queue.pause(if_revision="1")
+    assert queue.resume(if_revision="1")
+    with pytest.raises(seawall.StateChanged, match="Already resumed"):
+        queue.resume(if_revision="1")
 
 
 def test_reading_an_unused_store_creates_nothing(queue):
@@ -221,7 +226,12 @@ def test_reading_an_unused_store_creates_nothing(queue):
     lists += [apply_to_jobs(store, "retry", [("1", None)]), loads.read_load(store).queues]
 
     assert (list(map(list, lists)), queue.purge("dead"), queue.stats().depth) == ([[]] * 8, 0, 0)
-    assert (queue.retry_dead("1"), store.has(JOBS)) == (0, False)
+    assert (queue.retry_dead("1"), store.has(JOBS), loads.read_load(store).unread) == (0, False, 0)
+    with pytest.raises(seawall.JobNotFound):
+        queue.get("1").record()
+    with pytest.raises(seawall.JobNotFound):
+        queue.get("1").result()
+    assert (queue.retry_dead("\0"), records.find_job(store, "\0")) == (0, None)
 
 
 MISTAKES = {
@@ -230,6 +240,13 @@ MISTAKES = {
     "longer than the debounce": lambda work: work.options(debounce=5, expires=5),
     "longer than the delay": lambda work: work.options(delay=5, expires=5),
     "not to each job": lambda work: work.options(wait=1).prepare(),
+    "wait cannot be used with conn": lambda work: work.options(wait=1, conn=sqlite3.connect("")),
+    "term is": lambda work: work.options(term=1),
+    "before the year 2200": lambda work: work.options(at=datetime(2200, 1, 1, tzinfo=UTC)),
+    "1 to 255 characters": lambda work: work.queue.task(name="x" * 256)(print),
+    "has 400 tasks": lambda work: [task(work.queue, str(n)) for n in range(400)],
+    "and kwargs a dict": lambda work: work.schedule(every=1, kwargs=[1]),
+    "is not the name": lambda work: actions.set_paused(work.queue.store, "a\0", True),
     "would be one job": lambda work: work.options(key=1).enqueue_many([1]),
     "not a str": lambda work: work.enqueue_many("ab"),
     "up to 100,000 jobs": lambda work: work.enqueue_many(range(4)),
@@ -261,3 +278,75 @@ def test_a_mistake_is_named(tmp_path, monkeypatch, message):
         pytest.raises(seawall.ConfigError, match=message),
     ):
         MISTAKES[message](task(seawall.Queue("q", store)))
+
+
+class TestOnAManualClock:
+    @pytest.fixture
+    def queue(self, tmp_path, clock):
+        clock.advance(1000)
+        with SqliteStore(str(tmp_path / "store.db"), clock=clock) as store:
+            yield seawall.Queue("q", store)
+
+    def test_the_oldest_age_is_that_of_the_oldest_tasks_job(self, queue, clock):
+        task(queue, "old").enqueue(), clock.advance(0.25), task(queue, "new").enqueue()
+
+        [load] = loads.read_load(queue.store).queues
+
+        assert (queue.stats().oldest_age, load.oldest_age) == (0.25, 0.25)
+
+    @pytest.mark.parametrize(("seconds", "rate"), [(3, 500), (0, 1_500_000)])
+    def test_a_fast_queues_rate_comes_from_the_jobs_that_were_counted(
+        self, queue, clock, seconds, rate
+    ):
+        task(queue).enqueue()
+        copies = "FROM {jobs}, {each copies(n BIGINT)} AS c"
+        queue.store.execute(
+            f"""INSERT INTO {{jobs}} (id, queue, task, state, run_at, enqueued_at, finished_at)
+            SELECT id || n, queue, task, 'succeeded', 0, 0, run_at {copies}""",
+            {"copies": [(n,) for n in range(1500)]},
+        )
+        clock.advance(seconds)
+
+        assert loads.read_load(queue.store).queues[0].success_rate == rate
+
+    def test_many_tasks_are_counted_less_far_than_other_jobs(self, queue, monkeypatch):
+        monkeypatch.setattr("seawall.work.storage.loads.limit_per_task", lambda rows: 2)
+        work = task(queue)
+        work.enqueue_many(range(3)), work.options(delay=1).enqueue_many(range(3))
+
+        [load] = loads.read_load(queue.store).queues
+
+        assert (load.ready, load.delayed, load.unserved) == (
+            (2, True),
+            (3, False),
+            {"work": (2, True)},
+        )
+
+    def test_workflows_are_listed_apart_from_queues(self, queue, monkeypatch):
+        monkeypatch.setattr(loads, "MAX_SOURCES", 1)
+        task(queue).enqueue()
+        for name in "ab":
+            (workflow := seawall.Workflow(name, queue.store)).step(name="a")(lambda ctx: None)
+            workflow.start()
+
+        names = [each.name for each in records.workflow_backlogs(queue.store)]
+
+        assert (names, loads.read_load(queue.store).unread) == (["workflow:a", "workflow:b"], 1)
+
+    def test_the_longest_names_waits_and_priorities_are_taken(self, queue):
+        work = task(queue, "x" * 255)
+
+        work.options(key="k", debounce="365d").enqueue()
+        work.options(at=datetime(2199, 12, 31, tzinfo=UTC), priority=-1_000_000).enqueue()
+
+        assert queue.stats().delayed == 2
+
+    def test_a_dead_job_that_is_retried_while_its_result_is_read_has_not_failed(
+        self, queue, monkeypatch
+    ):
+        job, find = end(queue, task(queue).enqueue(), "dead"), records.find_job
+        monkeypatch.setattr(records, "find_job", lambda *args: queue.retry_dead() and find(*args))
+
+        for _ in range(2):
+            with pytest.raises(TimeoutError):
+                job.result(0)
