@@ -108,7 +108,8 @@ def earliest(innermost: Deadline | None) -> Deadline | None:
 
 def current() -> Deadline | None:
     """Return the deadline that applies to the running code, if there is one."""
-    return earliest(CURRENT.get())
+    innermost = CURRENT.get()
+    return None if innermost is None else earliest(innermost)
 
 
 def within_deadline(max_wait: int) -> int:

@@ -67,6 +67,7 @@ class Emitter:
         "__weakref__",
         "_is_delivering",
         "_queued_events",
+        "_title",
         "clock",
         "has_routine_listeners",
         "lock",
@@ -94,6 +95,7 @@ class Emitter:
         # Created on demand, because an empty deque takes 600 bytes.
         self._queued_events: deque[tuple[Event, Context]] | None = None
         self._is_delivering = False
+        self._title: Title | None = None
         register_after_fork(self)
 
     @overload
@@ -145,9 +147,11 @@ class Emitter:
     @property
     def title(self) -> str:
         """The name that messages use for this object, such as `circuit breaker 'stock'`."""
-        title = Title(f"{self._label} {self.name!r}")
-        title.fields = self.log_fields
-        return title
+        if self._title is None:  # Each rejection has it in its message.
+            title = Title(f"{self._label} {self.name!r}")
+            title.fields = self.log_fields
+            self._title = title
+        return self._title
 
     @property
     def log_fields(self) -> dict[str, object]:

@@ -63,6 +63,8 @@ def names_class_of(error: Exception, entries: Collection[ExceptionEntry], family
 
     A broader entry, such as `Exception`, does not count.
     """
+    if not entries:
+        return False
     named = [entry for entry in entries if isinstance(entry, type) and issubclass(entry, family)]
     return bool(named) and matches(error, named)
 

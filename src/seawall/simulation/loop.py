@@ -3,8 +3,7 @@
 `runner.py` runs each simulation on a `VirtualLoop`, and gives the policies its `VirtualClock`.
 Minutes of traffic then take seconds, and the same seed gives the same result.
 
-Times are in nanoseconds.
-from the start of the run.
+Times are in nanoseconds from the start of the run.
 """
 
 import asyncio
@@ -38,6 +37,9 @@ class VirtualLoop:
         self._timers: list[tuple[int, int, Fn, Args]] = []
         # Timers that are due together fire in the order in which they were set.
         self._order = itertools.count()
+        # Like `get_debug`, these cost no Python frame.
+        self.create_future: Fn = partial(asyncio.Future, loop=self)  # type: ignore[arg-type]
+        self.create_task: Fn = partial(asyncio.Task, loop=self)  # type: ignore[arg-type]
 
     def run_until(self, end: int, max_steps: int) -> bool:
         """Run everything that is due by the time `end`. Returns false after `max_steps` steps."""
@@ -70,12 +72,6 @@ class VirtualLoop:
     def call_soon_threadsafe(self, function: Fn, *args: Any) -> None:
         self.schedule(self.now, function, *args)
 
-    def create_future(self) -> "asyncio.Future[Any]":
-        return asyncio.Future(loop=self)  # type: ignore[arg-type]
-
-    def create_task(self, coroutine: Any) -> "asyncio.Task[Any]":
-        return asyncio.Task(coroutine, loop=self)  # type: ignore[arg-type]
-
     def call_exception_handler(self, context: dict[str, Any]) -> None:
         """Ignore the report, which is about a task that an interrupted run left unfinished."""
 
@@ -107,8 +103,9 @@ class VirtualClock(Clock):
         self.random = random.Random(seed).random
 
     async def sleep_async(self, duration: int) -> None:
-        woken = self._loop.create_future()
-        self._loop.schedule(self._loop.now + max(duration, 0), resolve, woken, None)
+        loop = self._loop
+        woken = loop.create_future()
+        loop.schedule(loop.now + max(duration, 0), resolve, woken, None)
         await woken
 
     def call_at(self, loop: object, when: int, callback: Callable[[], None]) -> Timer:

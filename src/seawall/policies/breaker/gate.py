@@ -26,11 +26,16 @@ from seawall.policies.breaker.events import (
     CircuitBreakerSuccess,
 )
 from seawall.policies.breaker.metrics import DurationRecorder
-from seawall.policies.breaker.outcomes import CallOutcome, classify_error, classify_result
+from seawall.policies.breaker.outcomes import (
+    FAILURE,
+    IGNORED,
+    SUCCESS,
+    CallOutcome,
+    classify_error,
+    classify_result,
+)
 from seawall.policies.breaker.settings import CircuitBreakerSettings
 from seawall.policies.breaker.state_machine import SILENT, Phase, StateMachine
-
-_SUCCESS = CallOutcome.SUCCESS  # Reading an enum's member is slow.
 
 
 class BreakerGate(Gate):
@@ -64,11 +69,11 @@ class BreakerGate(Gate):
         self, phase: Phase, started: int, duration: int, result: Any
     ) -> Steps[None] | None:
         """Record a call that returned. Most successes need no lock for that."""
-        window, outcome = phase.window, _SUCCESS
+        window, outcome = phase.window, SUCCESS
         if self._machine.settings.record_result_predicate is not None:
             outcome = self._classify(phase, classify_result, result)
         if (
-            outcome is not _SUCCESS
+            outcome is not SUCCESS
             or duration > phase.fast_path_limit
             or (window.timed and started + duration >= window.fresh_until)
         ):
@@ -94,7 +99,7 @@ class BreakerGate(Gate):
             self._record(phase, duration, self._classify(phase, classify_error, failure), failure)
         elif not isinstance(error, GeneratorExit) and duration > nanos(threshold):
             # Otherwise, callers with their own timeouts would hide a dependency that hangs.
-            self._record(phase, duration, _SUCCESS, None)
+            self._record(phase, duration, SUCCESS, None)
         else:
             self._backend_of(phase).release_probe(phase)
         # A cancelled or interrupted caller does not wait for a store. The monitor reports later.
@@ -128,9 +133,9 @@ class BreakerGate(Gate):
         backend, settings = phase.key_backend or self.backend, self._machine.settings
         if phase.state not in SILENT and backend.policy.subscriptions:
             self._emit_outcome(outcome, duration / SECOND, error)
-        if outcome is not CallOutcome.IGNORED:
+        if outcome is not IGNORED:
             is_slow = duration > nanos(settings.slow_call_duration_threshold)
-            backend.record(phase, duration, outcome is CallOutcome.FAILURE, is_slow)
+            backend.record(phase, duration, outcome is FAILURE, is_slow)
             return
         with backend.policy.lock:
             backend.ignored.add(duration)
@@ -139,9 +144,9 @@ class BreakerGate(Gate):
 
     def _emit_outcome(self, outcome: CallOutcome, seconds: float, error: Exception | None) -> None:
         emit = self.backend.policy.emit
-        if outcome is CallOutcome.SUCCESS:
+        if outcome is SUCCESS:
             emit(CircuitBreakerSuccess, seconds)
-        elif outcome is CallOutcome.FAILURE:
+        elif outcome is FAILURE:
             emit(CircuitBreakerError, seconds, error)
         else:
             emit(CircuitBreakerIgnoredError, seconds, error)

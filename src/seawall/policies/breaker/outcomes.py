@@ -27,21 +27,26 @@ class CallOutcome(Enum):
     IGNORED = auto()
 
 
+# Reading an enum's member is slow.
+SUCCESS, FAILURE, IGNORED = CallOutcome.SUCCESS, CallOutcome.FAILURE, CallOutcome.IGNORED
+
+
 def classify_error(settings: CircuitBreakerSettings, error: Exception) -> CallOutcome:
     """Classify a call that raised.
 
     An exception group is a failure if any leaf is, and is ignored if every leaf is.
     """
-    if matches_all(error, settings.ignore_exceptions, settings.ignore_exception_predicate):
-        return CallOutcome.IGNORED
+    listed, predicate = settings.ignore_exceptions, settings.ignore_exception_predicate
+    if (listed or predicate is not None) and matches_all(error, listed, predicate):
+        return IGNORED
     if not isinstance(error, ExceptionGroup):
         return _classify_leaf(settings, error)
     if names_class_of(error, settings.record_exceptions, BaseExceptionGroup):
-        return CallOutcome.FAILURE
+        return FAILURE
     outcomes = {classify_error(settings, cast(Exception, leaf)) for leaf in classify.leaves(error)}
-    if CallOutcome.FAILURE in outcomes:
-        return CallOutcome.FAILURE
-    return CallOutcome.SUCCESS if CallOutcome.SUCCESS in outcomes else CallOutcome.IGNORED
+    if FAILURE in outcomes:
+        return FAILURE
+    return SUCCESS if SUCCESS in outcomes else IGNORED
 
 
 def _classify_leaf(settings: CircuitBreakerSettings, error: Exception) -> CallOutcome:
@@ -49,18 +54,18 @@ def _classify_leaf(settings: CircuitBreakerSettings, error: Exception) -> CallOu
     if isinstance(error, _LOCAL_REJECTIONS):
         # The dependency was never called, so the rejection says nothing about its health.
         named = names_class_of(error, settings.record_exceptions, Rejected)
-        return CallOutcome.FAILURE if named else CallOutcome.IGNORED
+        return FAILURE if named else IGNORED
     if isinstance(error, UnguardedResult):
-        return CallOutcome.IGNORED
+        return IGNORED
     if not settings.record_exceptions and settings.record_failure_predicate is None:
-        return CallOutcome.SUCCESS if classify.is_definite(error) else CallOutcome.FAILURE
+        return SUCCESS if classify.is_definite(error) else FAILURE
     recorded = matches(error, settings.record_exceptions, settings.record_failure_predicate)
-    return CallOutcome.FAILURE if recorded else CallOutcome.SUCCESS
+    return FAILURE if recorded else SUCCESS
 
 
 def classify_result(settings: CircuitBreakerSettings, result: Any) -> CallOutcome:
     """Classify a call that returned. Only `record_result_predicate` can make it a failure."""
     is_failure = settings.record_result_predicate
     if is_failure is None or result is None or result is NO_RESULT or not is_failure(result):
-        return CallOutcome.SUCCESS
-    return CallOutcome.FAILURE
+        return SUCCESS
+    return FAILURE

@@ -85,6 +85,9 @@ class BulkheadBackend(ABC):
         """Take a permit if that needs no lock and no waiting. Returns whether it did."""
         return False
 
+    def reject_if_full(self) -> None:  # noqa: B027
+        """Reject a call that may not wait, if that is quicker to decide than through `acquire`."""
+
     @abstractmethod
     def acquire(self, max_wait: int) -> Steps[None]:
         """Wait up to `max_wait` for a permit, or emit the rejection and raise `BulkheadFull`."""
@@ -124,6 +127,12 @@ class LocalBulkheadBackend(BulkheadBackend):
     def try_acquire(self) -> bool:
         return not self._needs_lock and self._take_free()
 
+    def reject_if_full(self) -> None:
+        with self.policy.lock:
+            if self.pool or self._unissued > 0:
+                return
+        raise self._reject()
+
     def acquire(self, max_wait: int) -> Steps[None]:
         policy, pool, waiter = self.policy, self.pool, Waiter()
         with policy.lock:
@@ -139,9 +148,7 @@ class LocalBulkheadBackend(BulkheadBackend):
                 raise
             self._stop_waiting(waiter)
         if not waiter.ticket:
-            policy.emit(BulkheadCallRejected)
-            message = f"{self.title} is full: it allows {self.limit} at once"
-            raise BulkheadFull(message, policy=policy.name)
+            raise self._reject()
 
     def on_release(self, pool: PermitPool, may_wait: bool) -> None:
         if self._needs_lock:
@@ -160,6 +167,12 @@ class LocalBulkheadBackend(BulkheadBackend):
         self._needs_lock = bool(self.waiters) or self._unissued < 0
         # One flag for both reasons, so that the usual call reads only one.
         self.is_slow = self._needs_lock or self.policy.has_routine_listeners
+
+    def _reject(self) -> BulkheadFull:
+        """Emit the event for a rejected call, and return the error to raise."""
+        self.policy.emit(BulkheadCallRejected)
+        message = f"{self.title} is full: it allows {self.limit} at once"
+        return BulkheadFull(message, policy=self.policy.name)
 
     def _stop_waiting(self, waiter: Waiter, release_to: PermitPool | None = None) -> None:
         with self.policy.lock:

@@ -105,7 +105,12 @@ class Bulkhead(Policy[BulkheadSettings], Gate):
         return pool
 
     def admit(self, args: Args, kwargs: Kwargs) -> Steps[Ticket]:
-        pool, seconds = self.backend.pool, self.settings.max_wait_duration
+        if not (seconds := self.current_settings.max_wait_duration):
+            self.backend.reject_if_full()
+        return self._wait_for_ticket(seconds)
+
+    def _wait_for_ticket(self, seconds: float) -> Steps[Ticket]:
+        pool = self.backend.pool
         yield from self.backend.acquire(within_deadline(nanos(seconds)) if seconds else 0)
         return self._issue_ticket(pool)
 

@@ -28,6 +28,7 @@ from seawall.policies.limiter.permit_store import NO_KEY, LocalPermitStore, Perm
 from seawall.policies.limiter.settings import Algorithm, RateLimiterSettings
 
 PERMITS = Integer(1)
+_SEMAPHORE = Algorithm.SEMAPHORE  # Reading an enum's member is slow.
 # These algorithms never have more permits free than the limit, and allow no debt.
 _CANNOT_BORROW = (Algorithm.SEMAPHORE, Algorithm.SLIDING_WINDOW)
 
@@ -66,6 +67,15 @@ class BaseLimiter(Policy[RateLimiterSettings]):
             return None
         return store.reserve_unkeyed(permits)
 
+    def _refuse_at_once(self, key: Hashable, permits: int, max_wait: int) -> Reservation | None:
+        """Return a refusal if that is quick to decide. Under overload, most requests get one."""
+        store, settings = self.permit_store, self.current_settings
+        if key is not NO_KEY or type(store) is not LocalPermitStore:
+            return None
+        if settings.algorithm is _SEMAPHORE or permits > settings.limit_for_period:
+            return None
+        return store.refuse_unkeyed(permits, max_wait)
+
     def try_reserve(self, permits: int) -> Reservation | None:
         """Take unkeyed permits if that needs no wait, no store and no event."""
         store = self.permit_store
@@ -81,7 +91,7 @@ class BaseLimiter(Policy[RateLimiterSettings]):
         """Wait for permits. This emits no event for the answer, and a rejection does not raise."""
         self._check_request(permits)
         settings = self.settings
-        if settings.algorithm is Algorithm.SEMAPHORE:
+        if settings.algorithm is _SEMAPHORE:
             return self.acquirer.in_turn(key, permits, max_wait, settings)
         return self.acquirer.by_reservation(key, permits, max_wait)
 
@@ -157,7 +167,7 @@ class PermitGate(Gate):
 
     def _max_wait(self) -> int:
         """Return the nanoseconds that a call may wait for permits, within any time limit."""
-        settings = self.limiter.settings
-        if settings.has_default_timeout and not self.permit_spec.waits_by_default:
+        settings = self.limiter.current_settings
+        if not self.permit_spec.waits_by_default and settings.has_default_timeout:
             return 0
         return within_deadline(nanos(settings.timeout_duration))

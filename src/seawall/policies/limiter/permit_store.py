@@ -153,9 +153,10 @@ class LocalPermitStore:
 
     def take_now(self) -> bool:
         with self._lock:
-            self._return_batch()
+            if self.batch is not NO_BATCH:
+                self._return_batch()
             state, rate, now = self._unkeyed, self._rate, self._now()
-            if not state.reserve(rate, now, 1, 0)[1]:
+            if not state.take_if_free(rate, now, 1):
                 return False
             # Only a fixed window can batch, because only there the exact time does not matter.
             if isinstance(state, FixedWindow) and state.permits > 0:
@@ -184,6 +185,15 @@ class LocalPermitStore:
                 # A named tuple's own constructor would take as long as the rest.
                 return tuple.__new__(Reservation, (NO_KEY, permits, True, 0, now, 0, None, None))
             return None
+
+    def refuse_unkeyed(self, permits: int, max_wait: int) -> Reservation | None:
+        """Return the answer of `reserve` for `NO_KEY`, if that is a refusal. It is faster."""
+        with self._lock:
+            if self.batch is not NO_BATCH:
+                self._return_batch()
+            now = self._now()
+            wait, _ = self._unkeyed.reserve(self._rate, now, permits, QUOTE)
+        return Reservation(NO_KEY, permits, False, wait, now + wait) if wait > max_wait else None
 
     def refund_unkeyed(self, at: int, permits: int) -> None:
         """Give back permits of `NO_KEY` that were reserved for `at`. It is faster than `refund`."""

@@ -148,13 +148,21 @@ class Quota(PermitGate):
         # Not in a generator, where a `StopIteration` from the user's functions would be changed.
         limiter = self.limiter
         key, permits = self.permit_spec.demand(args, kwargs, limiter.name)
-        if (reservation := limiter._take_at_once(key, permits)) is not None:
-            return self.ticket_for(limiter.confirm(reservation), args)
-        return self._wait_for_ticket(key, permits, args)
-
-    def _wait_for_ticket(self, key: Hashable, permits: int, args: Args) -> Steps[Any]:
+        if (reservation := limiter._take_at_once(key, permits)) is None:
+            max_wait = self._max_wait()
+            if (reservation := limiter._refuse_at_once(key, permits, max_wait)) is None:
+                return self._wait_for_ticket(key, permits, max_wait, args)
         try:
-            reservation = yield from self.limiter._acquire_for(key, permits, self._max_wait())
+            return self.ticket_for(limiter.confirm(reservation), args)
+        except RequestNotPermitted as error:
+            self.note_rejection(error, args)
+            raise
+
+    def _wait_for_ticket(
+        self, key: Hashable, permits: int, max_wait: int, args: Args
+    ) -> Steps[Any]:
+        try:
+            reservation = yield from self.limiter._acquire_for(key, permits, max_wait)
         except RequestNotPermitted as error:
             self.note_rejection(error, args)
             raise

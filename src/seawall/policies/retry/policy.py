@@ -19,7 +19,7 @@ from seawall.core.guard import Guard, chain
 from seawall.core.shapes import Args, Fn, Kwargs, Link, Shape
 from seawall.core.streams import StreamAttempts, wrap_stream
 from seawall.core.unfinished import UnfinishedResult
-from seawall.core.waits import block, wait
+from seawall.core.waits import block
 from seawall.core.wrappers import CompiledChain
 from seawall.policies.budget.policy import CreditScope
 from seawall.policies.retry.attempts import Attempts, StreamAttempt
@@ -115,7 +115,7 @@ class Retry(RetryBase):
                     return await self._repeat_async(inner, fn, args, kwargs, state)
         while True:
             if state is not None:
-                if state.failures and not await wait(state.wait()):
+                if state.failures and not await state.wait_async():
                     return state.final_outcome()
                 state.start_attempt()
             try:

@@ -20,6 +20,8 @@ from seawall.core.settings import Duration
 from seawall.policies.backoff import backoff
 from seawall.policies.retry.settings import RetrySettings
 
+_MAY_BE_OPEN_BREAKERS = (CallNotPermitted, BaseExceptionGroup)
+
 
 def is_retryable(settings: RetrySettings, error: Exception) -> bool:
     """Whether the settings retry `error`, provided that attempts are left."""
@@ -27,13 +29,14 @@ def is_retryable(settings: RetrySettings, error: Exception) -> bool:
     if meaning.permanent or meaning.control_flow or (ignored and matches_all(error, ignored)):
         return False
     listed, predicate = settings.retry_exceptions, settings.retry_exception_predicate
-    if not (failures := _without_open_breakers(error)):
-        return names_class_of(error, listed, Rejected)
+    is_definite = meaning.definite
+    if isinstance(error, _MAY_BE_OPEN_BREAKERS):
+        if not (failures := _without_open_breakers(error)):
+            return names_class_of(error, listed, Rejected)
+        is_definite = all(map(classify.is_definite, failures))
     if listed or predicate is not None:
         return matches(error, listed, predicate)
-    return not (
-        meaning.definite if failures[0] is error else all(map(classify.is_definite, failures))
-    )
+    return not is_definite
 
 
 def wait_after(
@@ -80,11 +83,10 @@ def asked_wait(
         return known
     if not isinstance(outcome, BaseException):
         return _asked_by_response(outcome, now)
-    longest = 0.0
-    for each in _without_open_breakers(outcome):
-        if (wait := classify.requested_wait(each, now)) is not None and wait > longest:
-            longest = wait
-    return longest
+    if not isinstance(outcome, _MAY_BE_OPEN_BREAKERS):
+        return classify.requested_wait(outcome, now) or 0.0
+    waits = (classify.requested_wait(each, now) for each in _without_open_breakers(outcome))
+    return max((wait or 0.0 for wait in waits), default=0.0)
 
 
 def _has_own_wait(outcome: Any) -> bool:
@@ -101,6 +103,4 @@ def _asked_by_response(response: Any, now: float) -> float:
 
 def _without_open_breakers(error: BaseException) -> list[BaseException]:
     """Return the leaves of `error`, except `CallNotPermitted`. An open breaker must fail fast."""
-    if not isinstance(error, BaseExceptionGroup):
-        return [] if isinstance(error, CallNotPermitted) else [error]
     return [each for each in classify.leaves(error) if not isinstance(each, CallNotPermitted)]

@@ -16,7 +16,7 @@ in a task (`core/waits.py`).
 from types import TracebackType
 from typing import Any
 
-from seawall.core import abandoned, attempt_number, classify, deadline
+from seawall.core import abandoned, attempt_number, classify, deadline, waits
 from seawall.core.clock import SYSTEM_CLOCK
 from seawall.core.durations import SECOND, nanos
 from seawall.core.error_notes import add_note, no_repeat_reason
@@ -194,12 +194,27 @@ class RetryState:
             self._replacement = None
             self._drop_errors()
             raise
+        self._end_wait()
+        return True
+
+    async def wait_async(self) -> bool:
+        """Run `wait` in a task. The usual wait is only a sleep, which is quicker without steps."""
+        if self._abandoned is not None or self._timeouts:
+            return await waits.wait(self.wait())
+        try:
+            await self._retry.clock.sleep_async(self._next_wait)
+        except BaseException:
+            self._drop_errors()
+            raise
+        self._end_wait()
+        return True
+
+    def _end_wait(self) -> None:
         self._replacement = None
         if not self._was_rejected:
             assert self._last is not None
             self._history = self._history or AttemptHistory()
             self._history.add(self._last)
-        return True
 
     def final_outcome(self) -> Any:
         """Return or raise the outcome that the caller gets."""
@@ -266,7 +281,8 @@ class RetryState:
             return self._give_up(delay)
         self._next_wait = delay
         log_retry(self._retry, self._fn, self.failures, self._last.error, delay)
-        self._retry.emit(RetryScheduled, self.failures, delay / SECOND, *self._last)
+        if self._retry.subscriptions:
+            self._retry.emit(RetryScheduled, self.failures, delay / SECOND, *self._last)
         return True
 
     def _choose_wait(self, outcome: AttemptOutcome) -> int | str:

@@ -114,7 +114,8 @@ class TimeLimiterBase(Policy[TimeLimiterSettings]):
             self.emit(TimeLimiterTimeout)
         elif isinstance(error, Exception):
             next(self._failures)
-            self.emit(TimeLimiterError, error)
+            if self.subscriptions:
+                self.emit(TimeLimiterError, error)
 
     def _count_until_done(self, running: FutureLike) -> None:
         abandoned = self._abandoned

@@ -37,7 +37,7 @@ class Countdown(Deadline):
         """Apply the deadline, and cancel `task` when it passes. Raises if it already has."""
         self.task = self._timer = self._fired = None
         effective = self if self.outer is None else earliest(self) or self
-        if effective.left() <= 0:
+        if effective.at <= effective.clock.now():
             raise effective.error()
         self._token = CURRENT.set(self)
         if task is not None:
