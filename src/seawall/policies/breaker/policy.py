@@ -8,6 +8,7 @@ See `core/gate_hooks.py` for *ticket*, and `state_machine.py` for *phase*.
 """
 
 import logging
+import weakref
 from collections.abc import Callable, Hashable
 from typing import Any, Unpack
 
@@ -145,7 +146,7 @@ class CircuitBreaker(Policy[CircuitBreakerSettings], BreakerGate):
 
     def _log_key_transition(self, event: CircuitBreakerKeyStateTransition) -> None:
         # One outage can open thousands of keys.
-        if (suffix := _KEY_LOG_THROTTLE.admit((id(self), event.to_state))) is not None:
+        if (suffix := _KEY_LOG_THROTTLE.admit((weakref.ref(self), event.to_state))) is not None:
             level = logging.WARNING if event.to_state is State.OPEN else logging.INFO
             key = f"the key {event.key!r:.200}" if self.settings.log_keys else "a key"
             states = event.from_state, event.to_state
