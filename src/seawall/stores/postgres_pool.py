@@ -215,7 +215,8 @@ class PostgresPool:
         else:
             connection.taken_at = started_at
             with self._lock:
-                self.release(connection)
+                # `release` would close one that `_has_row` has opened beyond the pool's size.
+                (self._idle.append if self._waiting else self.release)(connection)
                 opening.set_result(None)
                 self._changed.notify_all()
 
