@@ -8,6 +8,7 @@ import socket
 import pytest
 
 from seawall import ConfigError, LeaderElection, LeadershipLost, NotElected, StoreUnavailable
+from seawall.election.settings import ElectionSettings
 from seawall.stores.leases import LeaseHandle
 from seawall.stores.sqlite import SqliteStore
 from tests.support.calls import eventually, record
@@ -165,3 +166,17 @@ def test_an_async_campaign_takes_plain_functions_and_lets_on_lost_finish(candida
 
     assert lost == [1]
     assert "failed" not in caplog.text
+
+
+def test_an_election_shows_its_name_and_its_leader(candidate, mode):
+    election = candidate(holder="h" * 200)
+    with election.lead():
+        assert mode.method(election, "leader").holder == "h" * 200
+    assert repr(election) == "<LeaderElection 'billing'>"
+
+
+def test_a_lease_is_15_seconds_by_default_and_at_least_100_ms(candidate):
+    assert candidate(holder="a", lease="100ms").settings.lease == 0.1
+    assert candidate().settings == ElectionSettings(lease=15) == ElectionSettings()
+    with pytest.raises(ConfigError, match="lease is"):
+        candidate(lease="99ms")

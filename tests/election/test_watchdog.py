@@ -98,3 +98,44 @@ def test_more_messages_after_the_end_of_the_term_do_not_put_off_the_kill(start, 
 
     until(has_exited, 30)
     assert process.returncode == 0
+
+
+def test_a_message_that_arrives_in_parts_is_read_whole(start):
+    _, channel = start(b"0 0\n" + leading()[:-1] + b" " * 5000 + b"\n", "sh", "-c", "exit 7")
+
+    assert channel.recv(16) == b"7"
+
+
+def test_it_outlives_signals_and_passes_on_the_one_that_it_is_told_to(start, tmp_path):
+    process, channel = start(leading(), "sh", "-c", ": > started; exec sleep 100")
+    until((tmp_path / "started").exists)
+
+    for signum in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        process.send_signal(signum)
+    channel.sendall(leading(signal.SIGINT))
+
+    assert (channel.recv(16), process.wait(60)) == (b"%d" % (128 + signal.SIGINT), 0)
+
+
+def test_only_the_commands_own_status_is_reported_and_only_once(start, tmp_path):
+    # The orphan ends first, and a child that ignores SIGTERM is left to be killed.
+    script = """(sh -c 'echo $$ > orphan; exit 3' &)
+        until [ -s orphan ] && ! kill -0 $(cat orphan) 2> /dev/null; do sleep 0.01; done
+        trap '' TERM; sleep 100 & exit 7"""
+    process, channel = start(leading(), "sh", "-c", script, margin=0)
+
+    assert channel.recv(16) == b"7"
+    channel.sendall(b"0 0\n")
+
+    assert (channel.recv(16), process.wait(60)) == (b"", 0)
+
+
+def test_it_sleeps_while_a_command_whose_leader_has_gone_cleans_up(start, tmp_path):
+    script = "trap '' TERM; : > started; exec sleep 0.2"
+    process, channel = start(leading(), "sh", "-c", script, python_options=("-c", COUNT_WAITS))
+    until((tmp_path / "started").exists)
+
+    process.send_signal(signal.SIGHUP)
+    channel.close()
+
+    assert int(process.communicate(timeout=60)[0]) < 20

@@ -13,7 +13,7 @@ import trustme
 
 import seawall
 from seawall.core.durations import SECOND
-from seawall.core.shared_state import SharedRecord
+from seawall.core.shared_state import AlgorithmCode, LimiterOp, LimitSpec, OpCode, SharedRecord
 from seawall.events import StoreLost
 from seawall.stores.redis.store import PING, SCRIPTS, VERSION
 from tests.support.calls import record
@@ -314,3 +314,42 @@ def test_ping_leaves_no_keys_of_its_own(store, client):
 
     until(lambda: not client.keys(f"seawall:{{{store.namespace}}}:ping*"), 10)
     assert client.keys(f"seawall:{{{store.namespace}}}:*")
+
+
+def test_after_a_lost_reply_a_batch_is_sent_again_unless_it_frees_permits(redis):
+    spec, timeout = LimitSpec("lost", AlgorithmCode.FIXED_WINDOW, 9, 10**10, 1), 30 * SECOND
+    reserve, refund = LimiterOp("", OpCode.RESERVE, 1), LimiterOp("", OpCode.REFUND, 1)
+    with Relay(redis.port) as relay, seawall.connect(relay.url(redis.url)) as store:
+        store.ping()
+        relay.cut_replies(r"^\$40\r\n\x01")
+        assert store.apply_limiter_ops(spec, [reserve], timeout)[0].available == 7
+
+        relay.cut_replies(r"^\$40\r\n\x01")
+        with pytest.raises(seawall.StoreUnavailable):
+            store.apply_limiter_ops(spec, [reserve, refund], timeout)
+
+        store.ping()
+        store.close()
+        until(lambda: relay.counts().open == 0, 10)
+
+
+@on("redis")
+def test_a_frozen_server_is_said_not_to_answer_in_time(site, store):
+    store.ping()
+    site.server.pause()
+
+    with pytest.raises(seawall.StoreUnavailable, match="did not answer within 10ms"):
+        store.count_keys("api", SECOND // 100)
+
+
+def test_a_server_of_another_kind_is_a_permanent_error():
+    def answer(listener):
+        with listener.accept()[0] as link:
+            link.recv(4096)
+            link.sendall(b"HTTP/1.1 400 Bad Request\r\n\r\n")
+            link.recv(4096)
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        threading.Thread(target=answer, args=(listener,), daemon=True).start()
+        with pytest.raises(seawall.IncompatibleStore, match="does not speak Redis's protocol"):
+            seawall.connect(f"redis://127.0.0.1:{listener.getsockname()[1]}").ping()

@@ -43,6 +43,7 @@ def test_the_servers_of_a_redis_url(url, hosts, is_cluster, service, database):
         ("redis://a?socket_connect_timeout=inf", "positive number"),
         ("redis://a?socket_timeout=1&colour=red", "has colour, which"),
         ("redis://a?sentinel_password=x", "has sentinel_password, which"),
+        ("redis://a?half+a+password=x", "not one that Redis accepts"),
     ],
 )
 def test_a_bad_redis_url_says_what_is_wrong(url, message):
@@ -93,6 +94,7 @@ def test_sentinels_share_the_servers_timeouts_and_tls_but_not_its_password():
         ("postgresql+asyncpg://a/db?ssl=require", {"host": "a", "sslmode": "require"}),
         ("postgresql+psycopg:///db?host=a:1&host=b:2", {"host": "a,b", "port": "1,2"}),
         ("postgresql+psycopg:///db?host=a&host=b&port=3", {"host": "a,b", "port": "3"}),
+        ("postgresql+psycopg:///db?host=a:1&host=b", {"host": "a,b", "port": "1,"}),
         ("postgresql+psycopg:///db?host=::1", {"host": "::1", "port": None}),
         ("postgresql://a/db?client_encoding=LATIN1", {"client_encoding": "UTF8"}),
     ],
@@ -108,3 +110,14 @@ def test_postgresql_notices_a_lost_host_within_half_a_minute():
     idle, interval, count = (options[f"keepalives_{it}"] for it in ("idle", "interval", "count"))
 
     assert (options["connect_timeout"], idle + interval * count) == (5, 30)
+
+
+def test_several_hosts_in_the_environment_also_mean_the_primary(monkeypatch):
+    monkeypatch.setenv("PGHOST", "a,b")
+
+    assert connection_options("postgresql:///db")["target_session_attrs"] == "read-write"
+
+
+@pytest.mark.parametrize(("option", "is_checked"), [("", True), ("?ssl_check_hostname=no", False)])
+def test_a_redis_certificate_must_name_the_host_unless_the_url_says_not(option, is_checked):
+    assert read_url(f"rediss://a{option}").server.options["ssl_check_hostname"] is is_checked
