@@ -97,6 +97,18 @@ def test_the_end_of_its_block_does_not_end_a_grace_period_that_has_begun(queue, 
     assert job.state == "succeeded"
 
 
+def test_a_worker_that_gets_no_thread_can_be_started_again(queue, monkeypatch):
+    worker = seawall.Worker(queue)
+    with monkeypatch.context() as patch:
+        patch.setattr(threading.Thread, "start", Script(RuntimeError("can't start new thread")))
+        with pytest.raises(RuntimeError, match="start new thread"):
+            worker.__enter__()
+
+    assert not worker.running
+    assert queue.name not in [it.name for each in worker_statuses() for it in each.sources]
+    worker.run_until_idle(30)
+
+
 class TestSignals:
     """The job calls the handlers as the main thread would."""
 

@@ -202,7 +202,13 @@ class Worker:
             if errors:
                 raise errors.pop()
 
-        thread = start_thread("seawall-worker", work)
+        try:
+            thread = start_thread("seawall-worker", work)
+        except RuntimeError:
+            # A run that is stopped first starts nothing, and only cleans up.
+            run.stop()
+            self._run_to_end(run)
+            raise
         return join
 
 

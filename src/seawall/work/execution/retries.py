@@ -27,7 +27,6 @@ class RetrySchedule:
     """The waits after transient errors. They double up to `max_wait`, and last at least `span`."""
 
     def __init__(self, span: int, max_wait: int) -> None:
-        self.span = span
         self.waits = [_FIRST_WAIT]
         total = _FIRST_WAIT
         while total * (1 - _JITTER) < span:

@@ -169,7 +169,7 @@ def _stats(queue: str, rows: Rows) -> QueueStats:
     )
 
 
-def partition_stats(store: Store, queue: str, limit: int = 50) -> list[PartitionStats]:
+def partition_stats(store: Store, queue: str, limit: int) -> list[PartitionStats]:
     """Return the partitions with the most unfinished jobs. The cost grows with the backlog."""
     limit, sql = _LIMIT.check("limit", limit), store_with_jobs(store, queue)
     rows = jobs.largest_partitions(sql, queue, limit) if sql else []
@@ -199,7 +199,7 @@ def load_jobs(store: SqlStore, ids: list[str], *, brief: bool = False) -> list[J
     return [_record(row) for row in jobs.load(store, ids, brief=brief)]
 
 
-def list_jobs(store: Store, queue: str, state: JobState | str, limit: int = 50) -> list[JobRecord]:
+def list_jobs(store: Store, queue: str, state: JobState | str, limit: int) -> list[JobRecord]:
     """Jobs in one state: waiting ones by priority and time, finished ones latest first."""
     state, limit = _STATE.check("state", state), _LIMIT.check("limit", limit)
     sql = store_with_jobs(store, queue)
