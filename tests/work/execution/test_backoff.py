@@ -1,11 +1,14 @@
 """How long a job or a step waits after a failure or a rejection."""
 
+from types import SimpleNamespace
+
 import pytest
 
 import seawall
 from seawall.core.durations import MILLISECOND, SECOND
 from seawall.work.execution.rejections import RejectionBackoff, backoff
 from seawall.work.execution.retries import GIVE_UP, JOBS
+from tests.support.calls import Script
 
 
 @pytest.mark.parametrize(
@@ -104,3 +107,55 @@ def test_in_a_group_only_a_services_wait_is_obeyed(clock):
     error = ExceptionGroup("", [throttled, seawall.RequestNotPermitted(retry_after=80_000)])
 
     assert JOBS.after_error(error, 1, 0, clock).wait == 3600 * SECOND
+
+
+def until_noon(kind):
+    """An error whose `Retry-After` is a date, 12 hours after the start of a manual clock."""
+    error = kind("no")
+    error.response = SimpleNamespace(headers={"Retry-After": "Thu, 01 Jan 1970 12:00:00 GMT"})
+    return error
+
+
+def test_a_retry_after_that_is_a_date_counts_from_the_workers_clock(clock):
+    clock.random = lambda: 0
+    clock.advance(12 * 3600 - 100)
+
+    assert JOBS.after_error(until_noon(ConnectionError), 1, 0, clock).wait == 100 * SECOND
+    assert RejectionBackoff(clock).wait(until_noon(seawall.CallNotPermitted), 0) == 100 * SECOND
+
+
+def test_short_rejections_are_spread_as_if_they_took_a_tenth_of_a_second(clock):
+    clock.random = Script(0, 0, 1)
+    spreading, error = RejectionBackoff(clock), seawall.Rejected(retry_after=0.01)
+    spreading.successes = 1
+
+    waits = [spreading.wait(error, 0) / MILLISECOND for _ in range(14)]
+
+    # One success in 100 ms, and at most eight times that after a first rejection.
+    assert (round(waits[1]), waits[-1]) == (10 + round(100 / 1.5), 800)
+
+
+def test_a_group_with_an_open_breaker_is_not_spread_nor_is_the_longest_backoff(clock):
+    clock.random = lambda: 0
+    spreading = RejectionBackoff(clock)
+    spreading.successes = 1
+    group = ExceptionGroup("both", [rejection(), rejection(seawall.CallNotPermitted)])
+
+    waits = [spreading.wait(*each) for each in [(group, 0), (rejection(), 99), (rejection(), 0)]]
+
+    assert waits == [SECOND, 300 * SECOND, SECOND]
+
+
+def test_a_bug_beside_an_outage_spends_an_attempt(clock):
+    group = ExceptionGroup("both", [ConnectionError(), KeyError()])
+
+    assert not JOBS.after_error(group, 1, 0, clock).transient
+
+
+@pytest.mark.parametrize(("wait", "sleeps"), [(0, []), (2, [2])])
+def test_a_retrys_manual_clock_does_all_the_waiting(clock, wait, sleeps):
+    retry = seawall.Retry("r", wait_duration=wait, retry_exceptions=[KeyError], clock=clock)
+
+    decision = JOBS.unless(retry).after_error(SystemExit(), 1, 0, clock)
+
+    assert (decision.wait, clock.sleeps) == (0, sleeps)

@@ -443,6 +443,44 @@ def test_under_a_shared_limit_an_attempt_ends_only_with_its_last_call(scene, wak
     scene(body)
 
 
+@pytest.mark.parametrize("loop_turns", [0, 1])
+def test_a_coroutine_that_is_withdrawn_on_its_way_to_the_loop_never_runs(scene, loop_turns):
+    async def body(executor, group, submit):
+        attempt, before = Scripted(), len(asyncio.all_tasks())
+        attempt.enter = Script(False)
+        executor.submit(group, [attempt])
+        for _ in range(loop_turns):
+            await asyncio.sleep(0)
+
+        executor.interrupt(attempt), await settle()
+
+        assert (attempt.endings, attempt.attempt_state) == (["not started"], None)
+        assert (attempt.enter.calls, len(asyncio.all_tasks())) == (loop_turns, before)
+        assert [bool(each.attempt_state) for each in await submit(3)] == [True, True, False]
+        executor.check()
+
+    scene(body)
+
+
+def test_a_call_that_an_abandoned_attempt_has_left_keeps_it_abandoned(scene, wake):
+    async def body(executor, group, submit):
+        attempt, call = Scripted(), Future()
+        attempt.call = lambda: setattr(CURRENT.get(), "thread_calls", {call}) or asyncio.sleep(60)
+        executor.submit(group, [attempt]), await settle()
+
+        executor.abandon(attempt), await settle()
+
+        assert (group.abandoned, attempt.early_error, attempt.can_be_stopped) == (
+            {attempt},
+            None,
+            1,
+        )
+        call.set_result(None)
+        assert (group.abandoned, attempt.endings, wake.calls) == (set(), ["finished"], 0)
+
+    scene(body)
+
+
 class TestWaitingForAnotherJob:
     @pytest.fixture
     def calls(self):

@@ -270,6 +270,16 @@ def test_a_rate_limit_that_names_its_time_is_asked_again_then(build, clock):
     assert (rounds.claim(1), rounds.next_in(may_claim=True)) == (0, 7)
 
 
+def test_a_queue_is_claimed_from_at_the_very_time_that_its_rate_limit_names(build, clock):
+    rounds = build()
+    rounds.sources.enqueue("a", 1), rounds.go_idle()
+    runner = rounds.sources["a"].runner
+    runner.resume_at, runner.allowance = clock.now(), lambda *_: 0
+
+    assert rounds.candidates() == {"a": 1}
+    assert (rounds.claim(1), rounds.next_in(may_claim=True)) == (0, 64)
+
+
 def test_a_queue_that_gets_no_slot_is_not_asked_for_permits(build):
     rounds = build()
     rounds.sources.enqueue("a", 2), rounds.sources.enqueue("b", 2), rounds.go_idle()

@@ -71,6 +71,14 @@ def test_only_a_later_of_up_to_five_seconds_is_awaited(host, seconds, awaited):
     assert is_awaited(host) is awaited
 
 
+def test_a_job_that_comes_back_later_goes_behind_those_that_wait(host):
+    host.function = Script(seawall.Later(0))
+    host.task.enqueue(), host.work(), host.turn()
+    urgent = host.hang.options(priority=1).enqueue()
+
+    assert [each.id for each in host.claim()] == [urgent.id]
+
+
 @pytest.mark.parametrize("error", [KeyError(), seawall.CallNotPermitted(retry_after=3600)])
 @pytest.mark.parametrize(("spare", "state"), [(0, "dead"), (1, "delayed")])
 def test_a_scheduled_job_does_not_wait_until_its_next_tick(host, error, spare, state):

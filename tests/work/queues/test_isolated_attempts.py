@@ -123,7 +123,9 @@ def test_an_import_gets_two_more_minutes_that_are_no_part_of_the_time_limit(host
     host.claim(), eventually(lambda: process.is_loading)
     host.clock.wait_for_waiters(), host.clock.advance(seconds), host.clock.wait_for_waiters()
 
-    process.reply(LOADED, DONE), eventually(host.runner.spare), host.turn()
+    if seconds < 125:
+        process.reply(LOADED, DONE)
+    eventually(host.runner.spare), host.turn()
 
     if seconds < 125:
         assert (job.result(0), process.sent[0].limit) == ("done", SECOND)
@@ -199,6 +201,14 @@ def test_the_worker_traces_a_job_only_if_its_process_does_not(host, isolate, pro
         remove()
 
     assert traced == ["act"] * (not process_traces)
+
+
+def test_an_idle_process_is_told_to_exit_when_its_worker_ends(host, isolate):
+    isolate(process := Process(LOADED, DONE)), host.work()
+
+    host.executor.close()
+
+    assert (process.is_closed, process.is_killed) == (True, False)
 
 
 def test_a_job_of_a_redirected_store_stays_in_the_process(tmp_path, monkeypatch):

@@ -21,6 +21,14 @@ def test_a_listener_for_successes_alone_hears_of_them_after_the_commit(host):
     assert (len(host.released), host.runner.spare(), host.runner.due_in()) == (1, 0, None)
 
 
+def test_a_listener_for_enqueues_alone_hears_of_each_new_job(host):
+    seen, keyed = record(host.queue, events.JobEnqueued), host.task.options(key="k")
+
+    jobs = [host.task.enqueue(), keyed.enqueue(), keyed.enqueue()]
+
+    assert [each.job for each in seen] == [job.id for job in jobs[:2]]
+
+
 def test_the_events_of_a_job_that_waits_fails_and_dies(host):
     job, seen = host.task.enqueue(), record(host.queue)
     later, first, last = seawall.Later(30), ValueError("first"), ValueError("last")
@@ -109,14 +117,14 @@ def test_a_sweep_announces_the_jobs_that_it_has_recovered_and_expired(host, capl
     assert caplog.messages == [f"queue 'q' recovered job {lost.id} of task 't': its lease expired"]
 
 
-def test_each_unknown_task_is_reported_once_up_to_a_bound(host, monkeypatch, caplog):
-    monkeypatch.setattr("seawall.work.queues.runner._MAX_REPORTED", 2)
+def test_each_unknown_task_is_reported_once_up_to_a_thousand(host, caplog):
+    names = list(map(str, range(1001)))
     seen = record(host.queue, events.QueueUnknownTask)
 
-    for task in "aabc":
+    for task in ["0", *names]:
         host.runner.found_unknown(task)
 
-    assert ([each.task for each in seen], len(caplog.messages)) == (["a", "b"], 2)
+    assert ([each.task for each in seen], len(caplog.messages)) == (names[:1000], 1000)
 
 
 def test_results_that_do_not_fit_a_round_wait_for_the_next_in_order(host):
