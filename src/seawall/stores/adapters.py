@@ -66,6 +66,10 @@ class Adapter:
 
     engine: str | None
     paramstyle: str
+    #: Whether work may call `Query.block` on the adapter that it is given.
+    runs_blocking_code = True
+    #: Whether `after_commit` works.
+    reports_commits = False
 
     def __init__(self, conn: Any) -> None:
         self.conn = conn
@@ -110,9 +114,18 @@ class Adapter:
         result: T = await store.call(lambda: self.run(work)).wait()
         return result
 
+    def run_nested(self, inner: "Adapter", steps: Callable[[Any], Steps[T]]) -> T:
+        """Finish `steps(conn)` from blocking code, within work that was given `inner`."""
+        return block(steps(inner.conn))
+
+    def after_commit(self, callback: Callable[[], object]) -> None:
+        """Call `callback` if the open transaction commits. Most libraries cannot, and never do."""
+
 
 class _AsyncAdapter(Adapter):
     """The base for connections that only a coroutine can use."""
+
+    runs_blocking_code = False
 
     def run(self, work: Work[T]) -> T:
         raise ConfigError(
@@ -192,6 +205,7 @@ class _Django(Adapter):
     """Uses Django's cursor, so errors are Django's and its query log has the statements."""
 
     paramstyle = "format"
+    reports_commits = True
 
     def __init__(self, conn: Any) -> None:
         super().__init__(conn)
@@ -200,6 +214,11 @@ class _Django(Adapter):
     @property
     def driver_connection(self) -> Any:
         return self.conn.connection
+
+    def after_commit(self, callback: Callable[[], object]) -> None:
+        # Django rejects the hook under manual transaction management.
+        if self.conn.in_atomic_block or self.conn.get_autocommit():
+            self.conn.on_commit(callback)
 
     async def run_async(self, work: Work[T], store: Store) -> T:
         from asgiref.sync import sync_to_async
@@ -245,10 +264,17 @@ class _AsyncSqlAlchemy(_AsyncAdapter):
     """SQLAlchemy's async session or connection. The work runs through its `run_sync`."""
 
     engine = None
+    runs_blocking_code = True
 
     async def run_async(self, work: Work[T], store: Store) -> T:
         result: T = await self.conn.run_sync(lambda conn: adapt(conn).run(work))
         return result
+
+    def run_nested(self, inner: Adapter, steps: Callable[[Any], Steps[T]]) -> T:
+        from sqlalchemy.util import await_only
+
+        # Work runs on the event loop's thread, which must not wait for the store's own calls.
+        return await_only(wait(steps(self.conn)))
 
 
 # A module, one of its classes, and what adapts an instance.

@@ -236,3 +236,17 @@ def test_a_debounced_job_starts_when_the_one_before_it_is_removed(queue, end):
 
     claims.promote("q").run(queue.store)
     assert [each.id for each in worker.exchange(5)[0]] == [second.id]
+
+
+def test_a_debounce_changes_the_revision(queue):
+    index = queue.task(name="index")(lambda text: None).options(key="k", debounce="1h")
+    job = index.enqueue("seen")
+    seen = job.record().revision
+    index.enqueue("never seen")
+
+    with pytest.raises(seawall.StateChanged, match="has new arguments"):
+        job.cancel(if_revision=seen)
+
+    [(_, revision)] = seawall.work.select_jobs(queue.store, "cancel")
+    assert revision == job.record().revision
+    assert job.cancel(if_revision=revision)

@@ -57,8 +57,6 @@ def test_the_undo_of_a_replaced_step_does_not_see_its_replacement_as_its_own(sho
 
 def test_an_unknown_keyword_names_the_action(shop, full):
     full()
-    with pytest.raises(TypeError, match=r"approve takes .* but not conn=\. .* use a signal"):
-        shop.trip.start().approve("traveller", conn=object())
     with pytest.raises(TypeError, match=r"cancel takes .* but not key=$"):
         shop.trip.start().cancel(why=1, key=2)
 

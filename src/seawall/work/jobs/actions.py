@@ -51,7 +51,9 @@ def apply_to_job(
     title = f"job {job} of queue {queue!r}"
     if if_revision is not None and (record is None or record.revision != if_revision):
         now = "is gone" if record is None else f"is {record.state} now"
-        if record is not None and if_revision.startswith(f"{record.state}-"):
+        if record is not None and _stem(if_revision) == _stem(record.revision):
+            now = "has new arguments, from a debounce"
+        elif record is not None and if_revision.startswith(f"{record.state}-"):
             now = f"has run again, and {now}"
         latest = audit_trail(store, kind="job", name=queue, id=job, limit=1)
         verb = DONE[action] if latest and latest[0].action == action else "changed"
@@ -128,6 +130,11 @@ def set_paused(
         latest = audit_trail(store, kind="queue", name=queue, limit=1)
         raise StateChanged(with_last_action(message, latest))
     return changed
+
+
+def _stem(revision: str) -> str:
+    """Return a job's revision without its count of replacements."""
+    return revision.partition(".")[0]
 
 
 def _apply_to_state(

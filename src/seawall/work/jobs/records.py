@@ -54,11 +54,13 @@ class JobRecord:
     partition: str | None = None
     progress: Any = None
     scheduled_for: float | None = None
+    #: How many times a debounce has replaced the arguments.
+    replacements: int = 0
 
     @property
     def revision(self) -> str:
         """Names this state of the job, for an action's `if_revision`."""
-        return job_revision(self.state, self.fence)
+        return job_revision(self.state, self.fence, self.replacements)
 
     @property
     def actions(self) -> list[str]:
@@ -101,9 +103,10 @@ class PartitionStats:
     running: int
 
 
-def job_revision(state: str, fence: int) -> str:
-    """Return a job's revision. It changes with each attempt, but not when the job becomes due."""
-    return f"{'waiting' if state in _WAITING else state}-{fence}"
+def job_revision(state: str, fence: int, replacements: int) -> str:
+    """Return a job's revision. Attempts and new arguments change it, and becoming due does not."""
+    revision = f"{'waiting' if state in _WAITING else state}-{fence}"
+    return f"{revision}.{replacements}" if replacements else revision
 
 
 def job_actions(state: str) -> list[str]:
@@ -216,8 +219,9 @@ def store_with_jobs(store: Store, queue: str = "") -> SqlStore | None:
 
 def _record(row: tuple[Any, ...]) -> JobRecord:
     """Build a `JobRecord` from a row of `storage.jobs`."""
-    job, queue, task, state, payload, result, enqueued_at, run_at, finished_at, *rest = row
-    priority, attempts, fence, key, worker, error, traceback, partition, progress, tick = rest
+    job, queue, task, state, payload, result, enqueued_at, run_at, finished_at = row[:9]
+    priority, attempts, fence, key, worker, error, traceback, partition, progress = row[9:-2]
+    tick, replacements = row[-2:]
     args, kwargs = decode(payload)
     return JobRecord(
         job,
@@ -240,4 +244,5 @@ def _record(row: tuple[Any, ...]) -> JobRecord:
         partition,
         None if progress is None else decode(progress),
         None if tick is None else tick / SECOND,
+        replacements,
     )

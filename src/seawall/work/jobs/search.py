@@ -224,5 +224,6 @@ def select_jobs(
     conditions["state"] = [each for each in states if each in allowed]
     page = JobSearch(store, queue, conditions).candidates(limit, cursor, max_scanned)
     return page.with_items(
-        SelectedJob(job.id, records.job_revision(job.state, job.fence)) for job in page
+        SelectedJob(job.id, records.job_revision(job.state, job.fence, job.replacements))
+        for job in page
     )

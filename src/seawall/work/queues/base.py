@@ -1,15 +1,15 @@
 """`BaseQueue`: the part of a job queue that does not depend on its tasks.
 
 Users call these methods on a `Queue`, to inspect and manage its jobs. A method that changes
-something takes `by` and `reason`, and writes them to the audit trail.
+something takes `by` and `reason`, and writes them to the audit trail. With `conn`, it commits or
+rolls back with that connection's transaction.
 """
 
 from typing import Unpack
 
-from seawall.core.audit import ActionKeywords, Author
 from seawall.core.errors import ConfigError
 from seawall.stores.base import Store
-from seawall.stores.joined import run_joined
+from seawall.stores.joined import JoinedAuthor, JoinedKeywords, run_joined
 from seawall.stores.sql import require_durable
 from seawall.work.conversion import Converter
 from seawall.work.ids import NAME
@@ -64,28 +64,26 @@ class BaseQueue(Configurable[QueueSettings]):
         """Return a page of the jobs that fit all of `conditions`, as `search_jobs` does."""
         return JobSearch(self.store, self.name, conditions).records(limit, cursor, max_scanned)
 
-    def retry_dead(self, id: str | None = None, **who: Unpack[ActionKeywords]) -> int:
+    def retry_dead(self, id: str | None = None, **who: Unpack[JoinedKeywords]) -> int:
         """Run the dead job `id`, or every dead job, again with new attempts. Returns how many."""
         if id is not None:
             state = run_joined(self.store, actions.apply_to_job, "retry", self.name, id, **who)
             return int(state is not None)
-        if who.get("if_revision") is not None:
+        if who.pop("if_revision", None) is not None:
             raise ConfigError("if_revision needs the id of a job")
-        return run_joined(
-            self.store, actions.retry_dead, self.name, by=who.get("by"), reason=who.get("reason")
-        )
+        return run_joined(self.store, actions.retry_dead, self.name, **who)
 
-    def pause(self, **who: Unpack[ActionKeywords]) -> bool:
+    def pause(self, **who: Unpack[JoinedKeywords]) -> bool:
         """Make every worker stop starting jobs. Returns false if the queue was already paused.
 
         Running jobs finish, and `enqueue` still works.
         """
         return run_joined(self.store, actions.set_paused, self.name, True, **who)
 
-    def resume(self, **who: Unpack[ActionKeywords]) -> bool:
+    def resume(self, **who: Unpack[JoinedKeywords]) -> bool:
         """Let workers start jobs again after `pause`. Returns false if it was not paused."""
         return run_joined(self.store, actions.set_paused, self.name, False, **who)
 
-    def purge(self, state: JobState | str, **who: Unpack[Author]) -> int:
+    def purge(self, state: JobState | str, **who: Unpack[JoinedAuthor]) -> int:
         """Delete the jobs in `state`, which must not be `running`. Returns how many."""
         return run_joined(self.store, actions.purge, self.name, state, **who)

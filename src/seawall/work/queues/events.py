@@ -21,7 +21,7 @@ class JobEvent(Event):
 
 @dataclass(frozen=True)
 class JobEnqueued(JobEvent):
-    """A job was stored. With `conn=`, the caller may yet roll it back."""
+    """A job was stored. With a `conn=` other than Django's, the caller may yet roll it back."""
 
     type, routine = "ENQUEUED", True
 
@@ -68,7 +68,11 @@ class JobDead(JobEvent):
 
 @dataclass(frozen=True)
 class JobCancelled(JobEvent):
-    """The job was cancelled, and will not run again."""
+    """The job was cancelled, and will not run again.
+
+    A waiting job that is cancelled in a caller's transaction has this event at the commit, which
+    only Django reports. With any other `conn=`, it has none.
+    """
 
     type = "CANCELLED"
 

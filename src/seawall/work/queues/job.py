@@ -4,6 +4,7 @@ A handle holds only the job's id. Each method reads or changes the job in the st
 any process.
 """
 
+from collections.abc import Callable
 from functools import partial
 from operator import itemgetter
 from typing import Any, Generic, TypeVar, Unpack, cast
@@ -12,7 +13,7 @@ from seawall.core.audit import ActionKeywords
 from seawall.core.durations import SECOND, DurationLike, describe
 from seawall.core.errors import SeawallError, TimeLimitExceeded
 from seawall.core.waits import Steps, block, wait
-from seawall.stores.joined import call_joined
+from seawall.stores.joined import JoinedKeywords, after_commit, call_joined
 from seawall.stores.sql import SqlStore
 from seawall.work.conversion import UNTYPED
 from seawall.work.execution import without_slot
@@ -83,34 +84,37 @@ class Job(Generic[R_co]):
         """Like `result`, for a coroutine."""
         return await wait(self._result(timeout))
 
-    def cancel(self, **who: Unpack[ActionKeywords]) -> bool:
+    def cancel(self, **who: Unpack[JoinedKeywords]) -> bool:
         """Cancel the job. Returns true if it was waiting, and so will not run.
 
         A running job is asked to stop and is not retried, but it may still succeed.
         """
-        return block(call_joined(self.queue.store, partial(self._cancel, who)))
+        return block(self._joined(self._cancel, **who))
 
-    async def cancel_async(self, **who: Unpack[ActionKeywords]) -> bool:
+    async def cancel_async(self, **who: Unpack[JoinedKeywords]) -> bool:
         """Like `cancel`, for a coroutine."""
-        return await wait(call_joined(self.queue.store, partial(self._cancel, who)))
+        return await wait(self._joined(self._cancel, **who))
 
-    def delete(self, **who: Unpack[ActionKeywords]) -> bool:
+    def delete(self, **who: Unpack[JoinedKeywords]) -> bool:
         """Delete the job with its arguments, result and error. Returns false if there is none.
 
         A job that was waiting does not run, and its key is free. Raises `JobRunning` if it runs.
         """
-        return block(call_joined(self.queue.store, partial(self._delete, who)))
+        return block(self._joined(self._delete, **who))
 
-    async def delete_async(self, **who: Unpack[ActionKeywords]) -> bool:
+    async def delete_async(self, **who: Unpack[JoinedKeywords]) -> bool:
         """Like `delete`, for a coroutine."""
-        return await wait(call_joined(self.queue.store, partial(self._delete, who)))
+        return await wait(self._joined(self._delete, **who))
+
+    def _joined(self, action: Callable[..., bool], conn: Any = None, **who: Any) -> Steps[bool]:
+        return call_joined(self.queue.store, partial(action, who), conn)
 
     def _cancel(self, who: ActionKeywords, store: SqlStore) -> bool:
         task = self._record(store).task
         state = actions.apply_to_job(store, "cancel", self.queue.name, self.id, **who)
         cancelled = state is JobState.CANCELLED
         if cancelled:
-            self.queue.emit(JobCancelled, self.id, task)
+            after_commit(store, partial(self.queue.emit, JobCancelled, self.id, task))
         return cancelled
 
     def _delete(self, who: ActionKeywords, store: SqlStore) -> bool:

@@ -18,11 +18,13 @@ from seawall.core.durations import MILLISECOND, nanos
 from seawall.core.errors import ConfigError, QueueFull, StoreUnavailable
 from seawall.core.fork import register_after_fork
 from seawall.core.settings import Instance
-from seawall.core.waits import Park, Signal, Sleep, Steps
+from seawall.core.waits import Park, Signal, Sleep, Steps, ready
 from seawall.election import LeadershipLost, Term
 from seawall.stores import leases
+from seawall.stores.adapters import adapt
 from seawall.stores.base import TIMEOUT
 from seawall.stores.caller_transaction import (
+    OnConnection,
     batch_in_transaction,
     check_connection,
     commits_later,
@@ -143,20 +145,38 @@ class Producer:
                 yield Sleep(SYSTEM_CLOCK, MILLISECOND)
                 if len(missing) < len(jobs):
                     later = iter((yield from self.put(missing, options)))
-                    return [each or next(later) for each in self._handles(jobs, result)]
-        return cast("list[Job[Any]]", self._handles(jobs, result))
+                    handles = yield from self._handles(jobs, result, conn)
+                    return [each or next(later) for each in handles]
+        return cast("list[Job[Any]]", (yield from self._handles(jobs, result, conn)))
 
-    def _handles(self, jobs: list[NewJob], result: InsertResult) -> list[Job[Any] | None]:
+    def _handles(
+        self, jobs: list[NewJob], result: InsertResult, conn: Any
+    ) -> Steps[list[Job[Any] | None]]:
         """Return a handle for each stored job, and `None` for the others. Emits `JobEnqueued`."""
         queue, revived = self.queue, set(result.revived)
         handles: list[Job[Any] | None] = []
+        added: list[tuple[str | None, str]] = []
         for job, stored in zip(jobs, result.ids, strict=True):
             is_new = stored == job.id or stored in revived
             revived.discard(stored)
             if is_new and queue.has_routine_listeners:
-                queue.emit(JobEnqueued, stored, job.task)
+                added.append((stored, job.task))
             handles.append(None if stored is None else Job(queue, stored, not is_new))
+        if added:
+            yield from self._emit_enqueued(added, conn)
         return handles
+
+    def _emit_enqueued(self, added: list[tuple[str | None, str]], conn: Any) -> Steps[None]:
+        """Emit the events now or, if the library of `conn` reports it, at the caller's commit."""
+
+        def emit() -> None:
+            for job, task in added:
+                self.queue.emit(JobEnqueued, job, task)
+
+        if conn is None or self._store.ignores_conn or not adapt(conn).reports_commits:
+            emit()
+        else:
+            yield OnConnection(self._store, conn, lambda adapter: ready(adapter.after_commit(emit)))
 
     def _collect(self, new: Iterable[NewJob]) -> list[NewJob]:
         """Return the jobs as a list. Raises if they are too many or too large."""

@@ -13,12 +13,11 @@ from datetime import datetime
 from itertools import islice
 from typing import Any, NamedTuple, TypeAlias, Unpack
 
-from seawall.core.audit import ActionKeywords
 from seawall.core.durations import nanos
 from seawall.core.errors import ConfigError
 from seawall.core.settings import Integer
 from seawall.stores.dialect import Execute
-from seawall.stores.joined import run_joined
+from seawall.stores.joined import JoinedKeywords, run_joined
 from seawall.stores.sql import SqlStore
 from seawall.work.schedules import records
 from seawall.work.schedules.actions import apply_to_schedule
@@ -95,15 +94,15 @@ class Schedule(ABC):
         """Return the schedule's last and next ticks, or `None` if no worker has stored it."""
         return records.find(self.store, self.id)
 
-    def pause(self, **who: Unpack[ActionKeywords]) -> bool:
+    def pause(self, **who: Unpack[JoinedKeywords]) -> bool:
         """Make no job until `resume`. The ticks in between do not count as missed."""
         return self._apply("pause", who)
 
-    def resume(self, **who: Unpack[ActionKeywords]) -> bool:
+    def resume(self, **who: Unpack[JoinedKeywords]) -> bool:
         """Continue after `pause`, with the next tick from now."""
         return self._apply("resume", who)
 
-    def fire(self, **who: Unpack[ActionKeywords]) -> bool:
+    def fire(self, **who: Unpack[JoinedKeywords]) -> bool:
         """Ask for one extra job or run, which a worker makes within seconds, even if paused."""
         return self._apply("fire", who)
 
@@ -140,7 +139,7 @@ class Schedule(ABC):
     def committed(self, tick: Tick) -> None:  # noqa: B027
         """For workers: the job of `tick` has been stored."""
 
-    def _apply(self, action: str, who: ActionKeywords) -> bool:
+    def _apply(self, action: str, who: JoinedKeywords) -> bool:
         target = self.queue, self.name, self.new_row
         return run_joined(self.store, apply_to_schedule, action, *target, **who)
 

@@ -109,7 +109,8 @@ def _debounce_sql(needs_room: bool, fenced: bool) -> str:
         UPDATE {{jobs}} AS j SET rank = -new.priority, priority = new.priority,
             state = CASE WHEN {{now}} < j.debounce_until THEN 'delayed' ELSE j.state END,
             run_at = {{least}}({{now}} + new.delay, j.debounce_until), awaited = NULL,
-            expires_at = {{now}} + new.expires, metadata = new.metadata, payload = new.payload
+            expires_at = {{now}} + new.expires, metadata = new.metadata, payload = new.payload,
+            replacements = j.replacements + 1
         FROM given AS new WHERE j.id = new.job AND j.id {{in waiting}} AND j.id <> new.own
         AND j.fence = 0 AND j.finished_at IS NULL RETURNING task, debounce_key, id"""
 

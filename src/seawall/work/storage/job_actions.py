@@ -22,7 +22,7 @@ _APPLIES = {
 }
 # The same text as `records.job_revision` makes.
 _REVISION = """CASE WHEN state IN ('ready', 'delayed') THEN 'waiting' ELSE state END
-    || '-' || CAST(fence AS TEXT)"""
+    || '-' || CAST(fence AS TEXT) || coalesce('.' || CAST(nullif(replacements, 0) AS TEXT), '')"""
 _BY_ID = f"""SELECT queue AS name, id
     FROM {{each wanted(job TEXT, seen TEXT)}} AS w CROSS JOIN {{jobs}} AS j
     WHERE id = w.job AND id {{among wanted}} AND queue NOT LIKE '{WORKFLOW_PREFIX}%%'

@@ -20,7 +20,7 @@ MAX_COUNTED = 10_000
 
 _FINISHED = "finished_at IS NOT NULL"
 _COLUMNS = """queue, task, state, fence, coalesce(finished_at, enqueued_at), partition_key, key,
-    debounce_key"""
+    debounce_key, replacements"""
 _PAYLOAD = f"CASE WHEN {{bytes payload}} <= {MAX_SEARCHED_BYTES} THEN payload END"
 _PARTITION_OF = "SELECT partition_key FROM {jobs} WHERE id = :id"
 _IN_PARTITIONS = "partition_key <> '' AND finished_at IS NULL"
@@ -51,6 +51,7 @@ class Candidate(NamedTuple):
     partition: str
     key: str | None
     debounce_key: str | None
+    replacements: int
     #: `None` unless the scan is `with_errors`.
     error: str | None
     #: The arguments as JSON. `None` unless the scan is `with_payloads`, and if they are large.

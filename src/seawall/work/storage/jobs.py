@@ -21,7 +21,7 @@ _LOADED_AT_ONCE = 200
 _NOT_A_RUN = f"NOT LIKE '{WORKFLOW_PREFIX}%'"
 _SELECT = """SELECT id, queue, task, state, payload, result, enqueued_at, run_at, finished_at,
     priority, attempts, fence, coalesce(key, debounce_key), worker, error, traceback,
-    nullif(partition_key, ''), progress, scheduled_for FROM {jobs}"""
+    nullif(partition_key, ''), progress, scheduled_for, replacements FROM {jobs}"""
 _FIND = f"{_SELECT} WHERE id = :id AND queue {_NOT_A_RUN}"
 _LOAD = f"""WITH wanted AS (SELECT id FROM {{each wanted(id TEXT)}} AS w)
     {_SELECT} WHERE id {{in wanted}}"""
@@ -30,7 +30,8 @@ _LOAD_BRIEFLY = f"""WITH wanted AS (SELECT id FROM {{each wanted(id TEXT)}} AS w
         CASE WHEN {{bytes payload}} <= {_MAX_BRIEF_BYTES} THEN payload ELSE :no_payload END, NULL,
         enqueued_at, run_at, finished_at, priority, attempts, fence, coalesce(key, debounce_key),
         worker, error, NULL, nullif(partition_key, ''),
-        CASE WHEN {{bytes progress}} <= {_MAX_BRIEF_BYTES} THEN progress END, scheduled_for
+        CASE WHEN {{bytes progress}} <= {_MAX_BRIEF_BYTES} THEN progress END, scheduled_for,
+        replacements
     FROM {{jobs}} WHERE id {{in wanted}}"""
 _ORDER = {"ready": "rank, run_at", "delayed": "run_at", "running": "run_at"}
 _OUTCOME = """SELECT state, CASE WHEN state = 'succeeded' THEN result END, task FROM {jobs}

@@ -19,6 +19,7 @@ operation's cost does not depend on how many jobs are in other states.
 | `partition_key` | the job's partition, or empty; see `partition_schema` |
 | `partition_position` | its place in an ordered partition. 0 once it has been claimed |
 | `debounce_key`, `debounce_until` | a debounced job's key, and the end of its longest wait |
+| `replacements` | how many times a debounce has replaced its arguments |
 | `payload` | JSON: `[args, kwargs]` |
 
 A workflow's run is a job, a row of `runs`, and its history in `journal`. See `runs.py`.
@@ -120,6 +121,7 @@ _JOBS_2: Migration = (
             "partition_position BIGINT",
             "debounce_key TEXT",
             "debounce_until BIGINT",
+            "replacements BIGINT NOT NULL DEFAULT 0",
             # The tick that made the job, and the time from which it is not retried.
             "scheduled_for BIGINT",
             "retry_until BIGINT",

@@ -16,7 +16,7 @@ from seawall.core.settings import Choice
 from seawall.core.waits import Steps, block, wait
 from seawall.stores import audit_sql
 from seawall.stores.base import TIMEOUT
-from seawall.stores.joined import call_joined
+from seawall.stores.joined import JoinedKeywords, call_joined
 from seawall.stores.sql import SqlStore
 from seawall.work.conversion import UNTYPED, Converter
 from seawall.work.execution import without_slot
@@ -51,7 +51,8 @@ class Run:
     It needs only the store, and none of the workflow's code. Each action is written to the journal
     and the audit trail with `by` and `reason`, or returns false if it was done already. An action
     that is not possible in the run's state raises `RunConflict` and changes nothing. So does one
-    whose `if_revision` is out of date: that error is also a `StateChanged`.
+    whose `if_revision` is out of date: that error is also a `StateChanged`. With `conn`, an action
+    commits or rolls back with that connection's transaction.
 
     A handle that comes from a `Workflow` converts data and results by their declared types. With
     any other, they are plain JSON.
@@ -124,16 +125,16 @@ class Run:
         """Like `result`, for a coroutine."""
         return await wait(self._result(timeout))
 
-    def delete(self, **who: Unpack[ActionKeywords]) -> None:
+    def delete(self, **who: Unpack[JoinedKeywords]) -> None:
         """Delete a completed or compensated run, with its journal, tags, signals and children.
 
         Its id can then be used again. Any other run raises `RunConflict`.
         """
-        block(self._joined(lambda run: run._delete(who)))
+        block(self._joined(lambda run: run._delete(who), who.get("conn")))
 
-    async def delete_async(self, **who: Unpack[ActionKeywords]) -> None:
+    async def delete_async(self, **who: Unpack[JoinedKeywords]) -> None:
         """Like `delete`, for a coroutine."""
-        await wait(self._joined(lambda run: run._delete(who)))
+        await wait(self._joined(lambda run: run._delete(who), who.get("conn")))
 
     def signal(
         self,
@@ -159,7 +160,7 @@ class Run:
         """Like `signal`, for a coroutine."""
         return await wait(self._signal(name, data, key, conn, **who))
 
-    def approve(self, approval: str, data: Any = None, **who: Unpack[ActionKeywords]) -> bool:
+    def approve(self, approval: str, data: Any = None, **who: Unpack[JoinedKeywords]) -> bool:
         """Let the step that needs `approval` run, with `data` as its `ctx.signal`.
 
         An answer that comes early is kept for the step. One that no step can take any more raises
@@ -167,23 +168,23 @@ class Run:
         """
         return block(self._answer("approve", approval, "granted", data, who))
 
-    def reject(self, approval: str, data: Any = None, **who: Unpack[ActionKeywords]) -> bool:
+    def reject(self, approval: str, data: Any = None, **who: Unpack[JoinedKeywords]) -> bool:
         """Refuse `approval`: the next alternative is tried or, with none, the step has failed."""
         return block(self._answer("reject", approval, "refused", data, who))
 
-    def cancel(self, **who: Unpack[ActionKeywords]) -> bool:
+    def cancel(self, **who: Unpack[JoinedKeywords]) -> bool:
         """Stop and undo an unfinished run. A running step gets the workflow's `lease` to end."""
         return block(self._undo("cancel", who))
 
-    def compensate(self, **who: Unpack[ActionKeywords]) -> bool:
+    def compensate(self, **who: Unpack[JoinedKeywords]) -> bool:
         """Like `cancel`, but also for a run that has completed."""
         return block(self._undo("compensate", who))
 
-    def retry(self, **who: Unpack[ActionKeywords]) -> bool:
+    def retry(self, **who: Unpack[JoinedKeywords]) -> bool:
         """For a run that needs attention: give whatever is stuck a new set of attempts."""
         return block(self._retry(who))
 
-    def resolve(self, *, result: Any = None, **who: Unpack[ActionKeywords]) -> bool:
+    def resolve(self, *, result: Any = None, **who: Unpack[JoinedKeywords]) -> bool:
         """For a run that needs attention: record that the stuck work was done by hand, and go on.
 
         `result` becomes the result of a stuck step.
@@ -191,40 +192,42 @@ class Run:
         return block(self._resolve(result, who))
 
     async def approve_async(
-        self, approval: str, data: Any = None, **who: Unpack[ActionKeywords]
+        self, approval: str, data: Any = None, **who: Unpack[JoinedKeywords]
     ) -> bool:
         """Like `approve`, for a coroutine."""
         return await wait(self._answer("approve", approval, "granted", data, who))
 
     async def reject_async(
-        self, approval: str, data: Any = None, **who: Unpack[ActionKeywords]
+        self, approval: str, data: Any = None, **who: Unpack[JoinedKeywords]
     ) -> bool:
         """Like `reject`, for a coroutine."""
         return await wait(self._answer("reject", approval, "refused", data, who))
 
-    async def cancel_async(self, **who: Unpack[ActionKeywords]) -> bool:
+    async def cancel_async(self, **who: Unpack[JoinedKeywords]) -> bool:
         """Like `cancel`, for a coroutine."""
         return await wait(self._undo("cancel", who))
 
-    async def compensate_async(self, **who: Unpack[ActionKeywords]) -> bool:
+    async def compensate_async(self, **who: Unpack[JoinedKeywords]) -> bool:
         """Like `compensate`, for a coroutine."""
         return await wait(self._undo("compensate", who))
 
-    async def retry_async(self, **who: Unpack[ActionKeywords]) -> bool:
+    async def retry_async(self, **who: Unpack[JoinedKeywords]) -> bool:
         """Like `retry`, for a coroutine."""
         return await wait(self._retry(who))
 
-    async def resolve_async(self, *, result: Any = None, **who: Unpack[ActionKeywords]) -> bool:
+    async def resolve_async(self, *, result: Any = None, **who: Unpack[JoinedKeywords]) -> bool:
         """Like `resolve`, for a coroutine."""
         return await wait(self._resolve(result, who))
 
-    def _joined(self, action: Callable[["Run"], T]) -> Steps[T]:
+    def _joined(self, action: Callable[["Run"], T], conn: Any = None) -> Steps[T]:
         """Call `action` with a handle that is in the caller's transaction, if there is one.
 
         A write locks the run until the caller commits, so no pivot starts after a `cancel`.
         """
         return call_joined(
-            self.store, lambda store: action(Run(store, self.workflow, self.id, self._definition))
+            self.store,
+            lambda store: action(Run(store, self.workflow, self.id, self._definition)),
+            conn,
         )
 
     def _record(self) -> RunRecord:
@@ -253,7 +256,7 @@ class Run:
     def _converter(self, signal: str) -> Converter:
         return UNTYPED if self._definition is None else self._definition.signal_converter(signal)
 
-    def _delete(self, who: ActionKeywords) -> None:
+    def _delete(self, who: JoinedKeywords) -> None:
         store, (entry, revision) = self.store, self._entry("delete", {}, **who)
         if not is_used(store, RUNS, TIMEOUT):
             raise journal.not_found(self._job)
@@ -275,24 +278,26 @@ class Run:
             why = f"it is {status}. Only a completed or compensated run can be deleted"
         raise RunConflict(f"cannot delete {self._title}: {why}")
 
-    def _undo(self, verb: str, who: ActionKeywords) -> Steps[bool]:
+    def _undo(self, verb: str, who: JoinedKeywords) -> Steps[bool]:
         decide = partial(commands.cancel, even_if_completed=verb == "compensate")
-        return self._joined(lambda run: run._command(verb, who, decide))
+        return self._joined(lambda run: run._command(verb, who, decide), who.get("conn"))
 
-    def _retry(self, who: ActionKeywords) -> Steps[bool]:
-        return self._joined(lambda run: run._command("retry", who, commands.retry))
+    def _retry(self, who: JoinedKeywords) -> Steps[bool]:
+        return self._joined(lambda run: run._command("retry", who, commands.retry), who.get("conn"))
 
-    def _resolve(self, result: Any, who: ActionKeywords) -> Steps[bool]:
+    def _resolve(self, result: Any, who: JoinedKeywords) -> Steps[bool]:
         decide = partial(commands.resolve, result=json.loads(encode(result, "result")))
-        return self._joined(lambda run: run._command("resolve", who, decide))
+        return self._joined(lambda run: run._command("resolve", who, decide), who.get("conn"))
 
     def _answer(
-        self, verb: str, approval: str, event: EntryEvent, data: Any, who: ActionKeywords
+        self, verb: str, approval: str, event: EntryEvent, data: Any, who: JoinedKeywords
     ) -> Steps[bool]:
-        return self._joined(lambda run: run._write_answer(verb, approval, event, data, who))
+        return self._joined(
+            lambda run: run._write_answer(verb, approval, event, data, who), who.get("conn")
+        )
 
     def _write_answer(
-        self, verb: str, approval: str, event: EntryEvent, data: Any, who: ActionKeywords
+        self, verb: str, approval: str, event: EntryEvent, data: Any, who: JoinedKeywords
     ) -> bool:
         outline, converter = self._plan()[1], self._converter(approval)
         if data is not None:
@@ -306,7 +311,7 @@ class Run:
     def _command(
         self,
         verb: str,
-        who: ActionKeywords,
+        who: JoinedKeywords,
         decide: Callable[[JournalDraft, str | None], None],
         approval: str = "",
     ) -> bool:
@@ -335,13 +340,13 @@ class Run:
         by: str | None = None,
         reason: str | None = None,
         if_revision: str | None = None,
+        conn: Any = None,
         **unknown: object,
     ) -> tuple[NewEntry, str | None]:
         """Check an action's keywords. Returns its audit entry and its `if_revision`."""
         if unknown:
-            hint = ". To commit with your own writes, use a signal" if "conn" in unknown else ""
             raise TypeError(
-                f"{verb} takes by=, reason= and if_revision=, but not {min(unknown)}={hint}"
+                f"{verb} takes by=, reason=, if_revision= and conn=, but not {min(unknown)}="
             )
         actor = Actor.checked(None if by is None else NAME.check("by", by), reason)
         entry = NewEntry(actor, verb, "run", self.workflow, self.id, details)

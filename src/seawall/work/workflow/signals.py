@@ -84,9 +84,7 @@ def send(
         entry = NewEntry(actor, "signal", "run", *journal.run_of(job), {"signal": signal.name})
     commit = partial(_commit, job=job, signal=signal, entry=entry, revision=if_revision)
     if check_revision(if_revision) is not None:
-        if conn is not None:
-            raise ConfigError("if_revision cannot be used with conn=, because it locks the run")
-        return (yield from call_joined(store, commit))
+        return (yield from call_joined(store, commit, conn))
     if (conn := (yield from connection_to_join(store, conn))) is None:
         is_new: bool = yield store.call(partial(commit, store))
         return is_new

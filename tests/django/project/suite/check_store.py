@@ -159,6 +159,23 @@ def test_actions_join_atomic(database):
     assert (run.status, job.state) == ("compensated", "cancelled")
 
 
+def test_events_of_what_joins_atomic_wait_for_the_commit(database):
+    letters, events = seawall.Queue("letters", seawall.django.store()), []
+    post = letters.task(name="post")(lambda: None)
+    first, second = post.enqueue(), post.enqueue()
+    letters.subscribe(lambda event: events.append((event.type, event.job)))
+    with transaction.atomic():
+        with transaction.atomic():
+            assert first.cancel() and post.enqueue()
+            transaction.set_rollback(True)
+        assert async_to_sync(second.cancel_async)()
+        third = post.enqueue()
+        # `TestCase` never commits, so there they come at once.
+        assert events == [] or letters.store.ignores_conn
+    assert events[-2:] == [("CANCELLED", second.id), ("ENQUEUED", third.id)]
+    assert len(events) == (4 if letters.store.ignores_conn else 2)
+
+
 def test_a_schedules_actions_join_atomic(database):
     reports = seawall.Queue("reports", seawall.django.store())
     schedule = reports.task(name="send")(lambda: None).schedule(every="1h")
