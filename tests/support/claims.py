@@ -24,7 +24,7 @@ class Claimer:
         return claims.completed_earlier(ends, self.worker).run(self.store)
 
     def renew(self, held):
-        return claims.renew(dict.fromkeys(held, self.subscription.lease)).run(self.store)
+        return claims.renew(self.store, dict.fromkeys(held, self.subscription.lease))
 
     def sweep(self, retention):
         return sweeps.sweep(self.queue, retention).run(self.store)

@@ -75,6 +75,7 @@ class PostgresStore(SqlStore):
             "now": "(CAST(date_part('epoch', statement_timestamp()) * 1000000 AS BIGINT) * 1000)",
             "among": "= ANY(ARRAY(SELECT e ->> 0 FROM jsonb_array_elements(CAST(:{} AS jsonb)) e))",
             "in": "= ANY(ARRAY(SELECT id FROM {}))",
+            "unlocked": "= ANY(ARRAY(SELECT id FROM {}))",
             "ended": "pg_visible_in_snapshot(CAST({} AS xid8), pg_current_snapshot())",
             "for_update": "FOR UPDATE",
             "for_share": "FOR SHARE",

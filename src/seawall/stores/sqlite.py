@@ -141,6 +141,7 @@ class SqliteStore(SqlStore):
             "now": ":_now",
             "among": "IS NOT NULL",
             "in": "IN (SELECT id FROM {})",
+            "unlocked": "IS NOT NULL",
             "ended": "1 = 1",
             "for_update": "",
             "for_share": "",

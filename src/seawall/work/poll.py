@@ -31,6 +31,11 @@ def max_wait(timeout: DurationLike | None) -> int:
     return within_deadline(limit)
 
 
+def interval_after(waited: int) -> int:
+    """Return the time between two queries, for a wait that has lasted `waited` nanoseconds."""
+    return min(max(waited // 8, _MIN_INTERVAL), _MAX_INTERVAL)
+
+
 def pauses(timeout: int) -> Iterator[Sleep]:
     """Return the pauses between queries of a store, for `timeout` nanoseconds from now.
 
@@ -42,7 +47,7 @@ def pauses(timeout: int) -> Iterator[Sleep]:
     def generate() -> Iterator[Sleep]:
         queried_at = began
         while (now := SYSTEM_CLOCK.now()) < began + timeout:
-            interval = min(max((now - began) // 8, _MIN_INTERVAL), _MAX_INTERVAL)
+            interval = interval_after(now - began)
             queried_at = max(min(queried_at + interval, began + timeout), now)
             yield Sleep(SYSTEM_CLOCK, queried_at - now)
 

@@ -153,8 +153,8 @@ store = seawall.connect()
 claimer = Claimer(store, "q", ["echo"], "frozen", 10**12, max_running=100)
 setattr(PostgresConnection, sys.argv[1], lambda *_: os.kill(os.getpid(), signal.SIGSTOP))
 if sys.argv[1] == "_flush":
-    lock = ("SELECT 1 FROM {queues} {for_update}", {})
-    store.batch([lock, ("SELECT length(:text) FROM {queues}", {"text": "x" * 30_000_000})])
+    lock = ("SELECT 1 FROM {served_queues} {for_update}", {})
+    store.batch([lock, ("SELECT length(:text) FROM {served_queues}", {"text": "x" * 30_000_000})])
 else:
     claimer.exchange(30)
 """

@@ -119,8 +119,8 @@ def test_only_a_current_claim_is_renewed_and_reports_progress(table):
     stopping, long = table.claim("c", cancelling=1), table.claim("d", lease_until=hours(5))
     before = held.trusted_until, stale.trusted_until
 
-    renewal = claims.renew(dict.fromkeys([held, stale, stopping, long], 2 * HOUR))
-    assert table.run(renewal) == ([stale], [stopping])
+    renewal = claims.renew(table.store, dict.fromkeys([held, stale, stopping, long], 2 * HOUR))
+    assert renewal == ([stale], [stopping])
     table.run(claims.set_progress([("a", 1, "5"), ("b", 1, "5")]))
 
     columns = f"{in_hours('lease_until')}, progress"

@@ -234,6 +234,29 @@ def test_a_parent_gives_its_children_and_takes_them_along_when_it_is_pruned(shop
     assert rows_left(shop.store) == {}
 
 
+def test_a_run_that_waits_for_its_ordered_partition_ends_at_its_deadline(sql_store):
+    order, calls = seawall.Workflow("order", sql_store, ordered=True), []
+    order.step(name="pay", signal="paid")(lambda ctx: calls.append(ctx.run_id))
+    first = order.start(id="first", partition="a", deadline="1h")
+    late = order.start(id="late", partition="a", deadline="1ms")
+    last = order.start(id="last", partition="a", deadline="1h")
+
+    with seawall.Worker(order):
+        assert late.wait(30) == "compensated"
+        until(lambda: first.status == "waiting")
+        later = order.start(id="later", partition="a", deadline="1ms")
+        assert (later.wait(30), last.status) == ("compensated", "pending")
+        # A run that has begun keeps its deadline in its journal, and its place in the partition.
+        expiring = sql_store.read("SELECT id FROM {jobs} WHERE expires_at IS NOT NULL")
+        assert expiring == [("workflow:order:last",)]
+        last.signal("paid")
+        first.signal("paid")
+        assert last.wait(30) == "completed"
+
+    assert calls == ["first", "last"]
+    assert "deadline" in late.record().errors[0]
+
+
 def test_a_run_that_waits_for_its_ordered_partition_is_cancelled_at_once(shop):
     trip = shop.workflow(ordered=True)
     shop.step("pay", signal="paid")

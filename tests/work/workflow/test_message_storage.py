@@ -81,9 +81,9 @@ def test_a_signal_sent_without_a_lock_is_announced_once(store):
     signal(store, may_lock=False)
     assert jobs(store)[PARENT][0] == "delayed"
 
-    messages.announce(messages.find_unannounced(store)).run(store)
+    messages.announce(*messages.find_unannounced(store)).run(store)
 
-    assert (jobs(store)[PARENT][0], messages.find_unannounced(store)) == ("ready", [])
+    assert (jobs(store)[PARENT][0], [*messages.find_unannounced(store)]) == ("ready", [])
 
 
 def test_only_a_signal_whose_run_never_started_expires(shop, store):
@@ -125,7 +125,10 @@ def test_a_signal_wakes_only_a_run_that_is_parked(store, before, after, unannoun
 
     signal(store)
 
-    assert (jobs(store)[PARENT][0], len(messages.find_unannounced(store))) == (after, unannounced)
+    assert (jobs(store)[PARENT][0], len([*messages.find_unannounced(store)])) == (
+        after,
+        unannounced,
+    )
 
 
 def test_a_signal_does_not_send_a_ready_run_to_the_back_of_the_line(store):
@@ -141,10 +144,10 @@ def test_many_signals_are_announced_and_expired_in_batches(store):
     add = messages.send_signal("workflow:trip:never", "paid", None, None, "1", may_lock=False)
     store.batch(add.statements[:1] * 201)
 
-    def announce():
-        return messages.announce(messages.find_unannounced(store)).run(store)
+    first, second = messages.find_unannounced(store)
+    messages.announce(first).run(store)
 
-    assert (announce(), announce(), messages.find_unannounced(store)) == (True, False, [])
+    assert (first, [*messages.find_unannounced(store)]) == (second, [])
     assert (messages.drop_expired(store), rows_left(store)["messages"]) == (False, 201)
     age = {"age": messages.EARLY_SIGNAL_RETENTION}
     store.execute("UPDATE {messages} SET sent_at = sent_at - :age", age)

@@ -46,7 +46,7 @@ class Zombie:
 
     def commit(self, decision):
         append = journal.claimed_write(self.claim, decision, self.lease)
-        return bool(runs.append_claimed([append]).run(self.trip.store))
+        return bool(runs.append_claimed([append]).run(self.trip.store).accepted)
 
 
 def supervising(store):

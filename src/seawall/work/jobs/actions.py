@@ -6,13 +6,15 @@ that takes `if_revision` raises `StateChanged` if that revision is out of date.
 """
 
 from collections.abc import Iterable
+from typing import Any
 
 from seawall.core.audit import Actor, StateChanged, bulk_action, check_revision, with_last_action
 from seawall.core.errors import ConfigError
 from seawall.core.settings import Choice
 from seawall.stores.audit import audit_trail
 from seawall.stores.base import Store
-from seawall.stores.sql import require_durable
+from seawall.stores.joined import run_joined
+from seawall.stores.sql import SqlStore, require_durable
 from seawall.work.jobs.records import JobRunning, find_job, store_with_jobs
 from seawall.work.jobs.schema import JobState
 from seawall.work.paging import check_action
@@ -70,6 +72,7 @@ def apply_to_jobs(
     *,
     by: str | None = None,
     reason: str | None = None,
+    conn: Any = None,
 ) -> list[str]:
     """Retry, cancel or delete many jobs, each given by id and revision. Returns those it changed.
 
@@ -77,14 +80,18 @@ def apply_to_jobs(
     """
     check_action(action, DONE)
     wanted = sorted({job: check_revision(seen) for job, seen in jobs if job.isprintable()}.items())
-    changed: list[str] = []
-    with bulk_action():
-        actor, sql = Actor.checked(by, reason), store_with_jobs(store)
-        for start in range(0, len(wanted), SWEEP_SIZE):
-            if sql is not None:
-                batch = wanted[start : start + SWEEP_SIZE]
-                changed += job_actions.apply(sql, action, None, batch, actor)
-    return changed
+
+    def apply(joined: SqlStore) -> list[str]:
+        changed: list[str] = []
+        with bulk_action():
+            actor, sql = Actor.checked(by, reason), store_with_jobs(joined)
+            for start in range(0, len(wanted), SWEEP_SIZE):
+                if sql is not None:
+                    batch = wanted[start : start + SWEEP_SIZE]
+                    changed += job_actions.apply(sql, action, None, batch, actor)
+        return changed
+
+    return run_joined(require_durable(store, "a queue"), apply, conn=conn)
 
 
 def retry_dead(

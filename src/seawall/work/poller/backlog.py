@@ -68,6 +68,10 @@ class Backlog:
             return 0
         return min([self._poll_at, *map(_resume_at, self._ready if may_claim else ())])
 
+    def has_partitions(self, source: PolledSource) -> bool:
+        """Whether the last poll found ready jobs of `source` in partitions."""
+        return source in self._partitioned
+
     def ended(self, source: PolledSource, count: int) -> None:
         """Note that the current batch ends `count` of `source`'s jobs, so that others may start."""
         if source in self._capped or source in self._partitioned:
@@ -152,10 +156,9 @@ class Backlog:
 
     def apply_settings(self) -> None:
         """Use the sources' new subscriptions."""
-        store = self._sources.store
         self._counts_running = any(source.subscription.max_running for source in self._sources.all)
         self._claimers = {
-            each: PartitionClaimer(store, each.subscription) for each in self._claimers
+            each: PartitionClaimer(self._sources, each.subscription) for each in self._claimers
         }
         self.start()
 
@@ -227,7 +230,7 @@ class Backlog:
         for source, has_turn in self._partitioned.items():
             ready[source] = _SOME if has_turn or ready[source] else 0
             if source not in self._claimers:
-                self._claimers[source] = PartitionClaimer(self._sources.store, source.subscription)
+                self._claimers[source] = PartitionClaimer(self._sources, source.subscription)
         self._ready, self._capped = {}, set()
         for source, count in ready.items():
             limit = source.subscription.max_running

@@ -1,9 +1,9 @@
 """`Maintenance`: the clean-up that a worker's poller does about twice a second.
 
-It sweeps the queues that need it. It also hands back jobs that the database counts as this
-worker's, but that the worker does not know of. That happens when the reply to a claim is lost. A
-`Service` is other periodic work, such as that of workflows. Times are nanoseconds on the system
-clock.
+It sweeps the queues that need it, and frees runs whose deadline passes while they wait in a
+partition. It also hands back jobs that the database counts as this worker's, but that the worker
+does not know of. That happens when the reply to a claim is lost. A `Service` is other periodic
+work, such as that of workflows. Times are nanoseconds on the system clock.
 """
 
 from collections import deque
@@ -48,6 +48,8 @@ class Maintenance:
         self._to_check = deque(self._swept)
         self._to_sweep: dict[str, None] = {}
         self._unknown: list[JobResult] = []
+        self._workflows = [source for source in sources.all if source.subscription.has_runs]
+        self._with_late_runs: list[str] = []
         self._check_at = self._sweep_at = 0
         self._after_outage = self._is_hinted = False
 
@@ -81,7 +83,7 @@ class Maintenance:
             interval = INTERVAL
         else:
             return
-        self._check_at = SYSTEM_CLOCK.now() + interval
+        is_first, self._check_at = not self._check_at, SYSTEM_CLOCK.now() + interval
         for service in self._sources.services.values():
             service.maintain()
         if self._swept or self._after_outage:
@@ -91,6 +93,12 @@ class Maintenance:
             self._to_check.rotate(-len(queues))
             checked = [(queue, self._swept[queue].runner.retention or 0) for queue in queues]
             batch.add(sweeps.find_queues_to_sweep(queue_range, checked), self._found)
+        # The first check comes before the first poll.
+        if waiting := [
+            it for it in self._workflows if is_first or self._backlog.has_partitions(it)
+        ]:
+            search = sweeps.find_late_runs([source.subscription.queue for source in waiting])
+            batch.add(search, self._with_late_runs.extend)
 
     def add_writes(self, batch: Batch) -> None:
         """Add the sweeps and the hand-backs that the last check found necessary."""
@@ -98,6 +106,11 @@ class Maintenance:
             # If this fails, the next check finds them again.
             unknown, self._unknown = self._unknown[:MAX_JOBS], self._unknown[MAX_JOBS:]
             batch.merge(claims.complete, unknown, lambda _: None)
+        if unreturned := self._sources.unreturned:
+            batch.add(claims.hand_back(unreturned.copy()), self._still_locked)
+        while self._with_late_runs:
+            queue = self._with_late_runs.pop()
+            batch.add(sweeps.release_late_runs(queue), partial(self._released, queue))
         if not self._to_sweep or SYSTEM_CLOCK.now() < self._sweep_at:
             return
         self._sweep_at = SYSTEM_CLOCK.now() + _SWEEP_INTERVAL
@@ -123,6 +136,15 @@ class Maintenance:
             for job, fence, queue in stored
             if queue in queues and (job, fence) not in known
         ]
+
+    def _still_locked(self, results: list[JobResult]) -> None:
+        self._sources.unreturned = results
+
+    def _released(self, queue: str, count: int) -> None:
+        if count:
+            self._backlog.hint(queue)
+        if count == SWEEP_SIZE:
+            self._with_late_runs.append(queue)
 
     def _found(self, queues: list[str]) -> None:
         self._to_sweep.update(dict.fromkeys(queue for queue in queues if queue in self._swept))

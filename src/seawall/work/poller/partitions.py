@@ -8,9 +8,9 @@ from collections import Counter
 from collections.abc import Callable
 from functools import cached_property
 
-from seawall.stores.sql import SqlStore
 from seawall.work.jobs.claims import Claim, JobResult
 from seawall.work.jobs.schema import JobState
+from seawall.work.poller.sources import PolledSources
 from seawall.work.queues.permits import QueuePermits
 from seawall.work.storage import claims, partitions
 from seawall.work.storage.claims import Subscription
@@ -26,8 +26,8 @@ class PartitionClaimer:
     next permit is due.
     """
 
-    def __init__(self, store: SqlStore, subscription: Subscription) -> None:
-        self._store, self._subscription = store, subscription
+    def __init__(self, sources: PolledSources, subscription: Subscription) -> None:
+        self._sources, self._store, self._subscription = sources, sources.store, subscription
         #: The turns that the last batch found stale. More are likely, as after a purge.
         self._stale = 0
         #: The most jobs to claim from one partition. It follows the permits that are granted.
@@ -100,6 +100,6 @@ class PartitionClaimer:
             for each in rejected
         ]
         batch = Batch()
-        batch.add(claims.complete(results))
+        batch.add(claims.hand_back(results), self._sources.unreturned.extend)
         batch.add(partitions.postpone(self._subscription.queue, waits))
-        batch.send(self._store)
+        batch.send(self._store)()

@@ -169,6 +169,9 @@ class Poller:
         try:
             while sources.held and not self._is_abandoned:
                 self._run_batches(set(sources.held.values()), None)
+                # A job that is locked needs no round until its runner asks about it again.
+                if due := [self._due.get(source, 0) for source in sources.held.values()]:
+                    sources.wakeup.wait(min(due) - SYSTEM_CLOCK.now())
         except StoreUnavailable:
             return  # `join` logs the claims that are left.
         if self._outage.error is None and not self._is_abandoned:

@@ -70,7 +70,7 @@ class ClaimRenewer:
             if 0 < claim.trusted_until <= fresh + source.subscription.lease
         }
         if due:
-            lost, cancelled = claims.renew(due).run(store, self._timeout)
+            lost, cancelled = claims.renew(store, due, self._timeout)
             for claim in lost:
                 claim.trusted_until = 0
                 if claim in held:

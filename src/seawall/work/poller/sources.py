@@ -13,7 +13,7 @@ from seawall.core.durations import SECOND
 from seawall.core.waits import release
 from seawall.stores.sql import SqlStore
 from seawall.work.execution import Executor
-from seawall.work.jobs.claims import Claim
+from seawall.work.jobs.claims import Claim, JobResult
 from seawall.work.source import S, Service, Source
 
 
@@ -72,6 +72,8 @@ class PolledSources:
         #: starts adds one, so that attempts that end quickly are recorded in one round. There is no
         #: lock: a lost update only causes one short wait.
         self.expected = 0
+        #: Ends of claims whose jobs never started, and were locked. Maintenance sends them again.
+        self.unreturned: list[JobResult] = []
         self.services: dict[Any, Service] = {}
         self.wakeup = Wakeup()
 

@@ -37,7 +37,7 @@ def _renew(store: SqlStore, attempts: dict[Claim, WorkAttempt], lease: int) -> i
     if not leases:
         return None
     try:
-        lost, _ = claims.renew(leases).run(store)
+        lost, _ = claims.renew(store, leases)
     except StoreUnavailable as error:
         return lease // 4 if classify.is_transient(error) else None
     for claim in lost:

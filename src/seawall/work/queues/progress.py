@@ -58,7 +58,11 @@ class ProgressReports:
             batch.size += size_of(*sent.values())
             reports = [(claim.id, claim.fence, text) for claim, text in sent.items()]
             # Results of all queues share one statement, which may be in the batch already.
-            batch.add_first(claims.set_progress(reports), lambda _: sent.clear())
+            batch.add_first(claims.set_progress(reports), self._stored)
+
+    def _stored(self, locked: set[str]) -> None:
+        self._sent = {claim: text for claim, text in self._sent.items() if claim.id in locked}
+        self.round_failed()
 
     def round_failed(self) -> None:
         """Keep the reports that were sent, unless there are newer ones."""

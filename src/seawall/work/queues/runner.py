@@ -13,6 +13,7 @@ from seawall.core.errors import StoreUnavailable
 from seawall.core.log import log
 from seawall.work.jobs.claims import Claim, JobResult
 from seawall.work.jobs.schema import JobState
+from seawall.work.locked_claims import LockedClaims
 from seawall.work.queues import events
 from seawall.work.queues.attempt import JobAttempts, PendingResult
 from seawall.work.queues.base import BaseQueue
@@ -32,7 +33,8 @@ class QueueRunner(Runner):
     """The `Runner` of a queue: it starts the claimed jobs, and records their results.
 
     A result moves from `_finished` to `_sent`. If the store rejects it, it moves to `_rejected`,
-    and a read finds out whether an earlier commit, whose reply was lost, had stored it.
+    and a read finds out whether an earlier commit, whose reply was lost, had stored it. If its
+    job is locked, it moves to `_locked`, and from there back to `_finished`.
     """
 
     def __init__(self, queue: BaseQueue, tasks: Tasks, host: RunnerHost) -> None:
@@ -47,6 +49,7 @@ class QueueRunner(Runner):
         #: Results that have been sent, and those that the store did not accept.
         self._sent: list[PendingResult] = []
         self._rejected: list[PendingResult] = []
+        self._locked = LockedClaims(self._finished.append)
         self._reported: set[str] = set()
         self._is_abandoned = self._is_closed = False
         self.apply_settings()
@@ -59,7 +62,8 @@ class QueueRunner(Runner):
         self._attempts.apply_settings()
 
     def spare(self) -> int:
-        return self._attempts.spare() + len(self._sent) + len(self._rejected)
+        unstored = len(self._sent) + len(self._rejected) + len(self._locked.items)
+        return self._attempts.spare() + unstored
 
     def blocked(self) -> int:
         return len(self._unread)
@@ -69,7 +73,7 @@ class QueueRunner(Runner):
             return None
         if self._finished or self._unread or self._rejected:
             return 0
-        return self.or_refund_in(self._progress.due_in())
+        return self.or_refund_in(self._locked.or_check_in(self._progress.due_in()))
 
     def allowance(self, wanted: int, backlog: int) -> int:
         return super().allowance(wanted, backlog) if self._attempts.group.accepting else 0
@@ -88,6 +92,7 @@ class QueueRunner(Runner):
         if self._rejected:
             rejected = [each.result for each in self._rejected]
             batch.merge(claims.completed_earlier, rejected, self._confirm, self._host.id)
+        self._locked.add_reads(batch)
         wanted = []
         for claim in self._unread:
             if claim.payload is None:
@@ -191,7 +196,10 @@ class QueueRunner(Runner):
     def _confirm(self, states: States) -> None:
         """Finish the rejected results. `states` has those that an earlier commit had stored."""
         rejected, self._rejected = self._rejected, []
-        self._finish(rejected, states)
+        for each in rejected:
+            if states.get(each.result[:2]) == JobState.RUNNING:
+                self._locked.add(each.claim, each)
+        self._finish([each for each in rejected if each.claim not in self._locked.items], states)
 
     def _finish(self, completed: list[PendingResult], states: States) -> None:
         self._host.release([each.claim for each in completed])

@@ -22,6 +22,7 @@ from seawall.core.threads.background_loop import BackgroundLoop
 from seawall.stores.dialect import Execute
 from seawall.stores.sql import SqlStore
 from seawall.work.jobs.schema import WORKFLOW_PREFIX
+from seawall.work.poll import interval_after
 from seawall.work.schedules import decisions
 from seawall.work.schedules.decisions import DECLARED_FOR, Decision
 from seawall.work.schedules.schedule import Schedule
@@ -81,6 +82,8 @@ class Ticker:
         #: Since when this worker has seen each expired declaration.
         self._expired: dict[str, int] = {}
         self._passed_at = self._full_pass_at = 0
+        #: Since when every pass has had a change that was not stored.
+        self._failing_since: int | None = None
         self._expects_removal = self._is_closing = False
         #: A permanent error of the store. The worker stops, and raises it.
         self.error: StoreUnavailable | None = None
@@ -170,6 +173,7 @@ class Ticker:
         changed = [decided[r.id] for r in stored.rows if r.id in decided and decided[r.id].row != r]
         committed = self._commit(changed, declared)
         is_complete = len(committed) == len(changed)
+        self._failing_since = None if is_complete else self._failing_since or began
         if is_full:
             self._full_pass_at = began + FULL_PASS_INTERVAL
         awaits_takeover = any(id in self._schedules and id not in declared for id in self._expired)
@@ -178,7 +182,9 @@ class Ticker:
         self._on_pass({each.row.queue for each in committed if each.ticks})
         if not self._schedules:
             return PASS_INTERVAL if self._expects_removal else FULL_PASS_INTERVAL
-        delays = [PASS_INTERVAL if is_complete else _MIN_INTERVAL]
+        # A row may stay locked for as long as an application's transaction is open.
+        retry_in = max(interval_after(began - (self._failing_since or began)), _MIN_INTERVAL)
+        delays = [PASS_INTERVAL if is_complete else retry_in]
         for id, decision in decided.items():
             if decision.is_waiting:
                 delays.append(max((now - stored.unfinished.get(id, now)) // 8, _MIN_INTERVAL))

@@ -12,6 +12,7 @@ others, in a `Batch`.
 | `schema` | the tables and their migrations |
 | `inserts` | add jobs |
 | `claims` | find, claim, renew and complete jobs |
+| `locks` | pass over the jobs that others have locked, and keep their claims |
 | `partitions`, `partition_schema` | claim jobs from partitions in turn |
 | `held_slots` | count runs whose abandoned steps still run |
 | `sweeps` | recover, expire and delete jobs; tell whether a worker is idle |

@@ -11,11 +11,12 @@ from typing import Any, NamedTuple, TypeAlias
 
 from seawall.core.clock import SYSTEM_CLOCK
 from seawall.core.durations import SECOND
-from seawall.stores.sql import Rows, Statement
+from seawall.stores.sql import Rows, SqlStore, Statement
 from seawall.work.jobs.claims import Claim, JobResult, PartitionLimits
 from seawall.work.jobs.schema import FRONT, WORKFLOW_PREFIX
 from seawall.work.storage import held_slots
-from seawall.work.storage.operations import Operation, last_rows, query
+from seawall.work.storage.locks import extend_leases, find_locked, free_jobs
+from seawall.work.storage.operations import WORKER_TIMEOUT, Operation, last_rows, query
 from seawall.work.storage.partition_schema import turns_of
 from seawall.work.storage.schema import IS_DEBOUNCED, IS_RUNNING, UNLESS_NEW
 
@@ -69,10 +70,17 @@ class WaitingJobs(NamedTuple):
     due: list[str]
 
 
+class Renewal(NamedTuple):
+    """The claims that a renewal found lost, and those whose jobs have been asked to stop."""
+
+    lost: list[Claim]
+    cancelled: list[Claim]
+
+
 _QUEUES = "{each queues(name TEXT)} AS q"
 # Rows are locked in a fixed order, so that two workers that start together cannot deadlock.
-_REGISTER = f"""INSERT INTO {{queues}} (name) SELECT name FROM {_QUEUES} WHERE 1 = 1 ORDER BY name
-    ON CONFLICT DO NOTHING"""
+_REGISTER = f"""INSERT INTO {{served_queues}} (name) SELECT name FROM {_QUEUES} WHERE 1 = 1
+    ORDER BY name ON CONFLICT DO NOTHING"""
 _ADD_DEFAULT_TURNS = f"""INSERT INTO {{partitions}} (queue, name, source, turn_at)
     SELECT q.name, '', 0, 0 FROM {_QUEUES} WHERE (SELECT 1 {turns_of("q.name", "''")}) IS NULL
     ORDER BY q.name ON CONFLICT DO NOTHING"""
@@ -157,7 +165,7 @@ _PROMOTE = f"""WITH due AS MATERIALIZED (
         awaited = CASE WHEN {_MUST_WAIT} THEN 'none' ELSE awaited END
     WHERE id {{in due}}"""
 
-LOCK_QUEUE = "SELECT 1 FROM {queues} WHERE name = :queue {for_update}"
+LOCK_QUEUE = "SELECT 1 FROM {served_queues} WHERE name = :queue {for_update}"
 _UNPAUSED = "NOT EXISTS (SELECT 1 FROM {queues} WHERE name = :queue AND paused = 1)"
 _RUNNING = "(SELECT count(*) FROM {jobs} WHERE queue = :queue AND state = 'running')"
 _DETAILS = """key, metadata, transient_failures, deferrals,
@@ -171,13 +179,13 @@ _FIRST_PAGE = """(SELECT entries FROM {journal} WHERE job = id AND base = 0
 _PAYLOADS = """SELECT w.job, (SELECT payload FROM {jobs} WHERE id = w.job)
     FROM {each wanted(job TEXT)} AS w"""
 
-_SUCCEED = f"""UPDATE {{jobs}}
+_SUCCEED = f"""{free_jobs("succeeded")} UPDATE {{jobs}}
     SET state = 'succeeded', finished_at = {{now}}, result = s.value, error = NULL, traceback = NULL
     FROM {{each succeeded(job TEXT, claim BIGINT, value TEXT)}} AS s
-    WHERE id = s.job AND id {{among succeeded}} AND fence = s.claim AND {IS_RUNNING}
+    WHERE id = s.job AND id {{unlocked free}} AND fence = s.claim AND {IS_RUNNING}
     RETURNING id, fence, state"""
 _CANCELLED = "cancelling = 1 AND s.next <> 'running'"
-_COMPLETE = f"""UPDATE {{jobs}} SET
+_COMPLETE = f"""{free_jobs("others")} UPDATE {{jobs}} SET
         state = CASE WHEN {_CANCELLED} THEN 'cancelled' ELSE s.next END,
         finished_at = CASE WHEN {_CANCELLED} OR s.next IN ('dead', 'cancelled') THEN {{now}} END,
         run_at = CASE WHEN s.next = 'delayed' THEN {{now}} + s.wait ELSE run_at END,
@@ -193,18 +201,17 @@ _COMPLETE = f"""UPDATE {{jobs}} SET
     FROM {{each others(job TEXT, claim BIGINT, next TEXT, value TEXT, why TEXT, trace TEXT,
         wait BIGINT, refund BIGINT, front BIGINT, failures BIGINT, deferred BIGINT,
         waiters TEXT)}} AS s
-    WHERE id = s.job AND id {{among others}} AND fence = s.claim AND {IS_RUNNING}
+    WHERE id = s.job AND id {{unlocked free}} AND fence = s.claim AND {IS_RUNNING}
     AND (s.next <> 'running' OR worker IS NOT NULL)
     RETURNING id, fence, state"""
 
-_SET_PROGRESS = f"""UPDATE {{jobs}} SET progress = r.value
+_SET_PROGRESS = f"""{free_jobs("reports")} UPDATE {{jobs}} SET progress = r.value
     FROM {{each reports(job TEXT, claim BIGINT, value TEXT)}} AS r
-    WHERE id = r.job AND id {{among reports}} AND fence = r.claim AND {IS_RUNNING}"""
+    WHERE id = r.job AND id {{unlocked free}} AND fence = r.claim AND {IS_RUNNING}"""
 
 _HELD = """{each held(job TEXT, claim BIGINT, lease BIGINT)} AS h
     JOIN {jobs} ON id = h.job AND id {among held} AND fence = h.claim"""
 _COMPLETED_BY = f"SELECT id, fence, state FROM {_HELD} WHERE worker = :worker"
-# A locked row is being completed or swept. Waiting for it could deadlock, and delay the others.
 _RENEW = f"""WITH mine AS MATERIALIZED (
         SELECT id AS job, h.lease FROM {_HELD} WHERE {IS_RUNNING} {{skip_locked}})
     UPDATE {{jobs}} SET lease_until = {{greatest}}(lease_until, {{now}} + mine.lease) FROM mine
@@ -343,7 +350,10 @@ def read_payloads(jobs: Sequence[str]) -> Operation[dict[str, str | None]]:
 
 
 def complete(results: Sequence[JobResult]) -> Operation[States]:
-    """Ends claims. Returns the new state of each job whose claim was still current."""
+    """Ends claims. Returns the new state of each job whose claim was still current.
+
+    A job that is locked is left as it is.
+    """
     succeeded = [(s.id, s.fence, s.result) for s in results if s.state == "succeeded"]
     others = [each for each in results if each.state != "succeeded"]
     statements: list[Statement] = []
@@ -354,18 +364,36 @@ def complete(results: Sequence[JobResult]) -> Operation[States]:
     return Operation(statements, _states)
 
 
+def hand_back(results: Sequence[JobResult]) -> Operation[list[JobResult]]:
+    """Ends claims whose jobs have not started. Returns the results whose jobs are locked."""
+    check = find_locked(each.id for each in results)
+
+    def result(rows: list[Rows]) -> list[JobResult]:
+        locked = check.result(rows)
+        return [each for each in results if each.id in locked]
+
+    return Operation([*check.statements, *complete(results).statements], result)
+
+
 def release_debounced(queue: str, ended: Sequence[tuple[str, str | None]]) -> Operation[Rows]:
     """Makes due the debounced jobs that waited for the jobs in `ended`: pairs of task and key."""
     return Operation([(_RELEASE_DEBOUNCED, {"queue": queue, "ended": ended})], last_rows)
 
 
-def set_progress(reports: Sequence[tuple[str, int, str]]) -> Operation[Rows]:
-    """Stores the progress of running jobs. A report has the id, the fence and the JSON."""
-    return Operation([(_SET_PROGRESS, {"reports": reports})], last_rows)
+def set_progress(reports: Sequence[tuple[str, int, str]]) -> Operation[set[str]]:
+    """Stores the progress of running jobs. Returns the jobs that it could not, for a lock.
+
+    A report has the id, the fence and the JSON.
+    """
+    check = find_locked(job for job, _, _ in reports)
+    return Operation([*check.statements, (_SET_PROGRESS, {"reports": reports})], check.result)
 
 
 def completed_earlier(results: Sequence[JobResult], worker: str) -> Operation[States]:
-    """Of rejected results, find those that an earlier commit stored, whose reply was lost."""
+    """Of rejected results, find those that an earlier commit stored, whose reply was lost.
+
+    A job that is still `running` was locked, and its result must be sent again.
+    """
     values = {"worker": worker, "held": [(each.id, each.fence, 0) for each in results]}
     return Operation([(_COMPLETED_BY, values)], _states, writes=False)
 
@@ -379,20 +407,21 @@ def held_by(worker: str, queue_range: QueueRange) -> Operation[Rows]:
     return query(_HELD_BY, {"worker": worker, **queue_range._asdict()}, list)
 
 
-def renew(leases: dict[Claim, int]) -> Operation[tuple[list[Claim], list[Claim]]]:
-    """Extends each claim by its lease. Returns those that are lost, and those asked to stop."""
+def renew(store: SqlStore, leases: dict[Claim, int], timeout: int = WORKER_TIMEOUT) -> Renewal:
+    """Extends each claim by its lease. Only a locked job costs a second round trip."""
     sent_at = SYSTEM_CLOCK.now()
     values = {"held": [(each.id, each.fence, lease) for each, lease in leases.items()]}
-
-    def result(results: list[Rows]) -> tuple[list[Claim], list[Claim]]:
-        renewed = set(results[0])
-        cancelling = {(job, fence): flag for job, fence, flag in results[1]}
-        for each, lease in leases.items():
-            if (each.id, each.fence) in renewed:
-                each.trusted_until = sent_at + lease
-        return (
-            [each for each in leases if (each.id, each.fence) not in cancelling],
-            [each for each in leases if cancelling.get((each.id, each.fence))],
-        )
-
-    return Operation([(_RENEW, values), (_STILL_HELD, values)], result)
+    results = store.batch([(_RENEW, values), (_STILL_HELD, values)], timeout=timeout)
+    renewed, locked = set(results[0]), {}
+    cancelling = {(job, fence): flag for job, fence, flag in results[1]}
+    for each, lease in leases.items():
+        if (each.id, each.fence) in renewed:
+            each.trusted_until = sent_at + lease
+        elif (each.id, each.fence) in cancelling:
+            locked[each] = lease
+    if locked:
+        extend_leases(locked).run(store, timeout)
+    return Renewal(
+        [each for each in leases if (each.id, each.fence) not in cancelling],
+        [each for each in leases if cancelling.get((each.id, each.fence))],
+    )

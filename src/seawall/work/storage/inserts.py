@@ -13,7 +13,8 @@ from seawall.core.durations import MILLISECOND
 from seawall.stores.leases import CURRENT
 from seawall.stores.sql import Rows, SqlStore, Statement
 from seawall.work.jobs.new_job import NewJob
-from seawall.work.storage.operations import Operation
+from seawall.work.storage.locks import IN_LOCK_ORDER
+from seawall.work.storage.operations import Operation, last_rows
 from seawall.work.storage.schema import HOLDS_KEY, IS_DEBOUNCED, UNLESS_NEW
 
 
@@ -52,6 +53,9 @@ _HOLDER = f"""FROM {{jobs}} WHERE queue = :queue AND task = new.task AND key = n
 _KEY_IS_FREE = f"(SELECT 1 {_HOLDER} AND state <> 'dead') IS NULL"
 _HOLDERS = f"""SELECT new.task, new.key, (SELECT id {_HOLDER} AND state <> 'dead')
     FROM {{each keys(task TEXT, key TEXT)}} AS new"""
+_LOCK_DEBOUNCED = f"""WITH waiting AS MATERIALIZED (
+        SELECT (SELECT id {_DEBOUNCED}) AS id FROM {{each debounced{_COLUMNS}}} AS new)
+    SELECT 1 FROM {{jobs}} WHERE id {{in waiting}} {IN_LOCK_ORDER}"""
 _TERM_IS_CURRENT = f"SELECT 1 WHERE {CURRENT}"
 
 # `held` is an upper bound on the queue's depth. Each enqueue raises it, and the jobs are counted
@@ -72,8 +76,11 @@ _TAKE_BACK = f"""WITH early AS (SELECT id FROM {{each early(id TEXT)}} AS e)
 _TAKE_ROOM = """UPDATE {queue_depths} SET held = held + :count
     WHERE name = :queue AND held + :count <= :most RETURNING 1"""
 _FORGET_PROMISES = "DELETE FROM {queue_promises} WHERE queue = :queue AND {ended xid}"
-_PROMISE = f"""INSERT INTO {{queue_promises}} AS p (queue, xid, jobs)
-    SELECT :queue, :xid, :count WHERE {_HAS_ROOM}
+# It makes the next producer count again, and wait for this transaction first.
+_FORGET_DEPTH = """INSERT INTO {queue_depths} (name, held, recount_at) VALUES (:queue, :unknown, 0)
+    ON CONFLICT (name) DO UPDATE SET held = :unknown, recount_at = 0"""
+_PROMISE = """INSERT INTO {queue_promises} AS p (queue, xid, jobs)
+    SELECT :queue, :xid, :count WHERE %s
     ON CONFLICT (queue, xid) DO UPDATE SET jobs = p.jobs + excluded.jobs"""
 _OWN_TRANSACTION = "SELECT CAST(pg_current_xact_id() AS TEXT)"
 
@@ -184,6 +191,9 @@ def add(
     if debounced:
         values["debounced"] = list(debounced.values())
         script.append(debounce)
+        # As an action does, it locks jobs by id and before the depth, so that they cannot deadlock.
+        if bounded or len(debounced) > 1:
+            script.insert(0, _LOCK_DEBOUNCED)
     if bounded:
         script.append(_TAKE_ROOM)
     if term is not None:
@@ -222,9 +232,16 @@ def own_transaction() -> Operation[str]:
 def reserve(queue: str, count: int, max_depth: int, xid: str) -> Operation[bool]:
     """Takes room for `count` jobs that the transaction `xid` will add, if there is room."""
     values = _depth_values(queue, count, max_depth) | {"xid": xid}
-    script = (_LOCK_DEPTH, _RECOUNT, _FORGET_PROMISES, _PROMISE, _TAKE_ROOM)
+    script = (_LOCK_DEPTH, _RECOUNT, _FORGET_PROMISES, _PROMISE % _HAS_ROOM, _TAKE_ROOM)
     statements: list[Statement] = [(sql, values) for sql in script]
     return Operation(statements, lambda results: bool(results[-1]))
+
+
+def promise(queue: str, count: int, xid: str) -> Operation[Rows]:
+    """Like `reserve`, for dead jobs that `xid` runs again. They need no room, and are counted."""
+    values = {"queue": queue, "count": count, "xid": xid, "unknown": 2**62}
+    script = (_FORGET_DEPTH, _FORGET_PROMISES, _PROMISE % "1 = 1")
+    return Operation([(sql, values) for sql in script], last_rows)
 
 
 def _depth_values(queue: str, count: int, max_depth: int) -> dict[str, Any]:

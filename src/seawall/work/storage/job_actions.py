@@ -8,10 +8,13 @@ from collections.abc import Sequence
 
 from seawall.core.audit import Actor, NewEntry
 from seawall.stores import audit_sql
+from seawall.stores.joined import JoinedStore
 from seawall.stores.sql import Parameters, SqlStore
 from seawall.work.jobs.schema import WORKFLOW_PREFIX, JobState
+from seawall.work.storage import inserts
 from seawall.work.storage.claims import RELEASE_NEXT_DEBOUNCED
 from seawall.work.storage.jobs import state_condition
+from seawall.work.storage.locks import IN_LOCK_ORDER
 from seawall.work.storage.sweeps import SWEEP_SIZE
 
 # The states are written so that no planner prefers their indexes to that of the id.
@@ -27,7 +30,7 @@ _BY_ID = f"""SELECT queue AS name, id
     FROM {{each wanted(job TEXT, seen TEXT)}} AS w CROSS JOIN {{jobs}} AS j
     WHERE id = w.job AND id {{among wanted}} AND queue NOT LIKE '{WORKFLOW_PREFIX}%%'
     AND queue || '' = coalesce(:queue, queue) AND (w.seen IS NULL OR w.seen = {_REVISION})
-    AND (%s) ORDER BY id {{for_update}}"""
+    AND (%s) {IN_LOCK_ORDER}"""
 _BY_STATE = f"""SELECT queue AS name, id FROM {{jobs}} WHERE %s <= :until
     LIMIT {SWEEP_SIZE} {{skip_locked}}"""
 
@@ -46,8 +49,12 @@ _RELEASE_DEBOUNCED = RELEASE_NEXT_DEBOUNCED % (
 )
 # The producers' count of a queue's depth is wrong after a retry or a purge, so it must be redone.
 # The depth is locked last, as by a producer, because a job may have to be waited for.
-_FORGET_DEPTH = """DELETE FROM {queue_depths}
-    WHERE name IN (SELECT name FROM {audit} WHERE token = :audit_token)"""
+_FORGET_DEPTH = """WITH changed AS MATERIALIZED (SELECT name AS id FROM {queue_depths}
+        WHERE name IN (SELECT name FROM {audit} WHERE token = :audit_token)
+        ORDER BY name {for_update})
+    DELETE FROM {queue_depths} WHERE name {in changed}"""
+_RETRIED = """SELECT name, count(*), CAST(pg_current_xact_id() AS TEXT) FROM {audit}
+    WHERE token = :audit_token GROUP BY name"""
 # The statements before the change, the change, and the statements after it.
 _SCRIPTS: dict[str, tuple[list[str], str, list[str]]] = {
     "retry": ([], _RETRY, [_FORGET_DEPTH]),
@@ -117,5 +124,14 @@ def _change(
     before, change, after = _SCRIPTS[action]
     if action == "delete" and actor.bulk is not None:
         after = [_FORGET_DEPTH]
+    # In the caller's transaction, the lock on the depth would stop every producer until the commit.
+    # The producers' count may stay too high after a purge, because they check it when it is full.
+    joined = store if isinstance(store, JoinedStore) and store.engine != "sqlite" else None
+    if joined and after == [_FORGET_DEPTH]:
+        after = [_RETRIED] * (action == "retry")
     own = [(sql, write.values) for sql in (*before, change, *after)]
-    return dict(store.batch([*write.statements, *own])[-1 - len(after)])
+    results = store.batch([*write.statements, *own])
+    if joined and action == "retry":
+        for queue, count, xid in results[-1]:
+            joined.call_apart(inserts.promise(queue, count, xid).run)
+    return dict(results[-1 - len(after)])

@@ -39,7 +39,7 @@ _OUTCOME = """SELECT state, CASE WHEN state = 'succeeded' THEN result END, task 
 
 _SINCE = f"{{now}} - {RATE_SECONDS * SECOND}"
 _ARRIVED = f"sum(CASE WHEN run_at > {_SINCE} THEN 1 ELSE 0 END)"
-_NAMES = f"""SELECT name FROM {{queues}}
+_NAMES = f"""SELECT name FROM {{queues}} UNION SELECT name FROM {{served_queues}}
     UNION {distinct("queue", "{jobs}", "state = 'ready'")}
     UNION {distinct("queue", "{jobs}", "state = 'delayed'")}"""
 _STATS = f"""

@@ -7,14 +7,16 @@ it. A taken signal keeps its row, for its key. Other messages are deleted.
 A run must never be *parked* (left to wait, with no claim) with a message that it has not taken. So
 a sender locks the run's job and wakes it (makes it ready), and a scheduler locks the job and looks
 for messages before it parks the run. A sender that cannot lock the job leaves `announced` at 0, and
-a worker then *announces* the message: it locks the job and wakes it.
+a worker then *announces* the message: it locks the job and wakes it, unless the run has taken the
+message by then.
 """
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Iterator
 from typing import NamedTuple
 
 from seawall.core.durations import SECOND
 from seawall.stores.sql import Rows, SqlStore
+from seawall.work.storage.locks import LOCK, free_jobs
 from seawall.work.storage.operations import WORKER_TIMEOUT, Operation, query
 
 #: The signals that one run may receive.
@@ -59,15 +61,17 @@ class SignalResult(NamedTuple):
     status: str | None
 
 
-LOCK = """WITH wanted AS (SELECT id FROM {each wanted(id TEXT)} AS w)
-    SELECT 1 FROM {jobs} WHERE id {in wanted} ORDER BY id {for_update}"""
+#: Workers lock only such runs of others. A claimed run's own write would be rejected for the lock.
+IS_UNCLAIMED = "state <> 'running'"
 # A run that has begun has an odd rank, ahead of the new runs of its priority. See `runs.NewStart`.
-WAKE = """UPDATE {jobs} SET state = 'ready', rank = -priority - c.urgent, finished_at = NULL,
-        run_at = CASE WHEN state = 'ready' THEN run_at ELSE {now} END
-    FROM {each woken(run TEXT, urgent BIGINT)} AS c
-    WHERE id = c.run AND id {among woken} AND state <> 'running'
+# An earlier statement must have locked the job. Otherwise this could miss that it was just parked.
+WAKE = f"""{free_jobs("woken", IS_UNCLAIMED)}
+    UPDATE {{jobs}} SET state = 'ready', rank = -priority - c.urgent, finished_at = NULL,
+        run_at = CASE WHEN state = 'ready' THEN run_at ELSE {{now}} END
+    FROM {{each woken(run TEXT, urgent BIGINT)}} AS c
+    WHERE id = c.run AND id {{unlocked free}} AND state <> 'running'
     AND (state <> 'ready' OR rank > -priority - c.urgent)
-    AND (SELECT 1 FROM {messages} WHERE job = c.run AND taken_at IS NULL LIMIT 1) = 1"""
+    AND (SELECT 1 FROM {{messages}} WHERE job = c.run AND taken_at IS NULL LIMIT 1) = 1"""
 
 _READ = """WITH wanted AS (SELECT id FROM {each wanted(id TEXT)} AS w),
     found AS (SELECT job, position, kind, name, key, sender, {bytes data} AS size,
@@ -85,7 +89,7 @@ DROP_EXPIRED = f"""DELETE FROM {{messages}} WHERE job = :job AND {_EXPIRED}
 _ALL_EXPIRED = f"""SELECT position FROM {{messages}} AS m WHERE {_EXPIRED}
     AND (SELECT 1 FROM {{runs}} AS r WHERE r.job = m.job) IS NULL
     ORDER BY sent_at LIMIT {_BATCH_SIZE}"""
-_DROP_ALL_EXPIRED = f"""WITH expired (id) AS ({_ALL_EXPIRED})
+_DROP_ALL_EXPIRED = f"""WITH expired (id) AS MATERIALIZED ({_ALL_EXPIRED} {{skip_locked}})
     DELETE FROM {{messages}} WHERE position {{in expired}} RETURNING 1"""
 
 _HAS_KEY = "(SELECT 1 FROM {messages} WHERE job = :job AND name = :name AND key = :key)"
@@ -106,11 +110,19 @@ _LENGTH_AND_UNTAKEN = """SELECT (SELECT length FROM {runs} WHERE job = :job),
         WHERE job = :job AND name = :name AND kind = 'signal' AND taken_at IS NULL)"""
 
 _UNANNOUNCED = f"""SELECT position, job FROM {{messages}} WHERE announced = 0
-    ORDER BY position LIMIT {_BATCH_SIZE}"""
-_MARK_ANNOUNCED = """WITH marked AS (SELECT id FROM {each positions(id BIGINT)} AS p),
+    AND position > :after ORDER BY position LIMIT {_BATCH_SIZE}"""
+# A signal may have come before its run, which then needs no waking.
+_MARK_ANNOUNCED = f"""WITH wanted AS (SELECT id FROM {{each wanted(id TEXT)}} AS w),
     free AS MATERIALIZED (
-        SELECT position AS id FROM {messages} WHERE position {in marked} {skip_locked})
-    UPDATE {messages} SET announced = 1 WHERE position {in free}"""
+        SELECT id FROM {{jobs}} WHERE id {{in wanted}} AND {IS_UNCLAIMED} {{skip_locked}}),
+    marked AS MATERIALIZED (
+        SELECT position AS id FROM {{messages}} AS m
+        WHERE job {{in wanted}} AND taken_at IS NULL AND announced + 0 = 0
+        AND (job IN (SELECT id FROM free) OR (SELECT 1 FROM {{jobs}} WHERE id = m.job) IS NULL)
+        {{skip_locked}})
+    UPDATE {{messages}} SET announced = 1 WHERE position {{in marked}}"""
+_STILL_UNANNOUNCED = """SELECT w.run FROM {each wanted(run TEXT)} AS w WHERE (SELECT 1
+    FROM {messages} WHERE job = w.run AND taken_at IS NULL AND announced + 0 = 0 LIMIT 1) = 1"""
 
 
 def read(jobs: Iterable[str], max_bytes: int) -> Operation[list[StoredMessage]]:
@@ -135,7 +147,7 @@ def send_signal(
     """Adds a signal, unless its key is used or the run has `MAX_SIGNALS`.
 
     Without `may_lock`, the run is left for `announce` to wake. A lock in a caller's open
-    transaction would make a worker wait for that transaction.
+    transaction would hold up the run until that transaction ends.
     """
     values = {"job": job, "name": name, "key": key, "sender": sender, "data": data}
     parameters = {**values, "woken": [(job, 1)]}
@@ -155,21 +167,21 @@ def lock_for_signal(job: str, name: str) -> Operation[tuple[int | None, int]]:
     return Operation(statements, lambda results: (results[1][0][0], results[1][0][1]))
 
 
-def find_unannounced(store: SqlStore) -> Rows:
-    """Returns the position and the job of some messages whose senders did not wake their runs."""
-    return store.read(_UNANNOUNCED, timeout=WORKER_TIMEOUT)
+def find_unannounced(store: SqlStore) -> Iterator[set[str]]:
+    """Yields the jobs of the messages whose senders did not wake their runs, some at a time."""
+    after = 0
+    while rows := store.read(_UNANNOUNCED, {"after": after}, timeout=WORKER_TIMEOUT):
+        yield {job for _, job in rows}
+        if len(rows) < _BATCH_SIZE:
+            return
+        after = rows[-1][0]
 
 
-def announce(unannounced: Rows) -> Operation[bool]:
-    """Wakes the runs of the rows from `find_unannounced`. Returns whether there may be more."""
-    jobs = {job for _, job in unannounced}
-    values = {
-        "wanted": [(job,) for job in jobs],
-        "woken": [(job, 1) for job in jobs],
-        "positions": [(position,) for position, _ in unannounced],
-    }
-    statements = [(sql, values) for sql in (LOCK, WAKE, _MARK_ANNOUNCED)]
-    return Operation(statements, lambda _: len(unannounced) == _BATCH_SIZE)
+def announce(jobs: Collection[str]) -> Operation[set[str]]:
+    """Wakes these runs, if they have messages. Returns those that are locked or claimed."""
+    values = {"wanted": [(job,) for job in jobs], "woken": [(job, 1) for job in jobs]}
+    statements = [(sql, values) for sql in (_MARK_ANNOUNCED, WAKE, _STILL_UNANNOUNCED)]
+    return Operation(statements, lambda results: {job for (job,) in results[-1]})
 
 
 def drop_expired(store: SqlStore) -> bool:

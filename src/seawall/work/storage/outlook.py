@@ -27,7 +27,7 @@ _OWN = """FROM {jobs} WHERE queue = :queue
     AND task IN (SELECT task FROM {each tasks(task TEXT)} AS t)"""
 _UNPAUSED = "coalesce((SELECT paused FROM {queues} WHERE name = :queue), 0) = 0"
 # Until the worker has added the queue's row, no partition has a turn.
-_OUTLOOK = f"""SELECT (SELECT 1 FROM {{queues}} WHERE name = :queue),
+_OUTLOOK = f"""SELECT (SELECT 1 FROM {{served_queues}} WHERE name = :queue),
     (SELECT min(partition_key) {_OWN} AND state = 'ready' AND {_UNPAUSED}),
     (SELECT 1 {_OWN} AND state = 'delayed' AND run_at <= {{now}} AND {_UNPAUSED} LIMIT 1),
     (SELECT 1 {_OWN} AND finished_at IS NULL AND expires_at <= {{now}} AND state <> 'running'

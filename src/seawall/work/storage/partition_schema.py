@@ -128,7 +128,6 @@ _POSTGRES = (
 PARTITIONS: Migration = (
     f"""CREATE INDEX {{jobs_partitioned}} ON {{jobs}}
         (queue, partition_key, (state || ''), partition_position) WHERE {_UNFINISHED}""",
-    "ALTER TABLE {queues} ADD last_turn BIGINT NOT NULL DEFAULT 0",
     """CREATE TABLE {partitions} (
         id {serial},
         queue TEXT NOT NULL,

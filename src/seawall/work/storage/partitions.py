@@ -40,9 +40,9 @@ class PartitionClaims(NamedTuple):
 
 # A new turn has its job's `run_at`, which `enqueue_many` puts up to 0.1 ms ahead of the time.
 _END_OF_LINE = f"{{now}} + {MILLISECOND}"
-_BEGIN = f"""UPDATE {{queues}} SET last_turn = {{greatest}}({_END_OF_LINE}, last_turn + 1)
+_BEGIN = f"""UPDATE {{served_queues}} SET last_turn = {{greatest}}({_END_OF_LINE}, last_turn + 1)
     WHERE name = :queue"""
-_LAST_TURN = "FROM {queues} WHERE name = :queue"
+_LAST_TURN = "FROM {served_queues} WHERE name = :queue"
 _DUE = f"""FROM {{partitions}} AS t WHERE queue = :queue
     AND turn_at <= (SELECT {{greatest}}({_END_OF_LINE}, last_turn) {_LAST_TURN})"""
 _MOVED = f"""FROM {{partitions}} AS t WHERE queue = :queue

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from seawall.stores.sql import Rows, SqlStore
 from seawall.work.jobs.schema import WORKFLOW_PREFIX
+from seawall.work.storage.locks import LEASE_HAS_EXPIRED, NOT_LOCKED_RECENTLY
 from seawall.work.storage.operations import WORKER_TIMEOUT, Operation, last_rows, query
 from seawall.work.storage.runs import ITEMS_SUFFIX
 
@@ -56,11 +57,12 @@ _PLAN_OF = f"""SELECT version, outline FROM {{runs}} AS r CROSS JOIN {{plans}} A
     AND p.plan = r.plan"""
 
 _QUEUE = f"'{WORKFLOW_PREFIX}' || p.workflow"
-_STALE_CLAIMS = f"""SELECT id, fence, worker, CASE WHEN lease_until <= {{now}} THEN 1 ELSE 0 END
+_STALE_CLAIMS = f"""SELECT id, fence, worker, CASE WHEN {LEASE_HAS_EXPIRED} THEN 1 ELSE 0 END
     FROM {{jobs}} WHERE state = 'running' AND queue >= ''
     AND substr(queue, 1, {len(WORKFLOW_PREFIX)}) = '{WORKFLOW_PREFIX}'
-    AND (lease_until + :age <= {{now}}
-        OR (SELECT due FROM {{runs}} WHERE job = id) + :leeway + :age <= {{now}})
+    AND (lease_until + :age <= {{now}} AND {LEASE_HAS_EXPIRED}
+        OR (SELECT due FROM {{runs}} WHERE job = id) + :leeway + :age <= {{now}}
+            AND {NOT_LOCKED_RECENTLY})
     LIMIT {SWEEP_SIZE}"""
 # If a workflow has no worker at all, nobody makes its delayed jobs ready.
 _STRANDED = f"""SELECT workflow, version FROM {{plans}} AS p WHERE served_until < {{now}} AND (

@@ -16,6 +16,7 @@ from seawall.core.audit import NewEntry
 from seawall.stores import audit_sql, leases
 from seawall.stores.sql import SqlStore, Statement
 from seawall.work.storage import messages
+from seawall.work.storage.locks import FREE_OF_WANTED, IN_LOCK_ORDER, LOCK
 from seawall.work.storage.operations import WORKER_TIMEOUT
 
 #: The `parent` of a run whose parent has been deleted.
@@ -42,8 +43,10 @@ _ORPHANS = f"""SELECT job, {_CHILDREN} FROM {{runs}} AS r WHERE parent = '{ORPHA
     LIMIT {BATCH_SIZE}"""
 _STANDING = "SELECT status, parent FROM {runs} WHERE job = :job"
 
-_WANTED = "WITH wanted AS (SELECT id FROM {each wanted(id TEXT)} AS w)"
-_DELETE_JOBS = f"""{_WANTED} DELETE FROM {{jobs}} WHERE id {{in wanted}}
+# Whoever changes a run's row holds its job, so that workers know to pass over it.
+_LOCK_CHILDREN = f"""WITH children AS (SELECT job AS id FROM {{runs}} WHERE parent = :job)
+    SELECT 1 FROM {{jobs}} WHERE id {{in children}} {IN_LOCK_ORDER}"""
+_DELETE_JOBS = f"""{FREE_OF_WANTED} DELETE FROM {{jobs}} WHERE id {{in free}}
     AND state || '' = 'succeeded' AND {_NO_OPEN_CHILD % "id"} AND %s RETURNING 1"""
 _DELETE_STALE = _DELETE_JOBS % f"finished_at + :retention <= {{now}} AND {leases.CURRENT}"
 _DELETE_ORPHANS = _DELETE_JOBS % f"(SELECT parent FROM {{runs}} WHERE job = id) = '{ORPHAN}'"
@@ -76,7 +79,8 @@ def delete(store: SqlStore, job: str, revision: str | None, entry: NewEntry) -> 
     """
     store.ensure(audit_sql.SCHEMA)
     audit = audit_sql.record(entry, _JUST_DELETED, {"job": job}).statements
-    if not _delete(store, _DELETE_UNLESS_CHILD, [job], {"seen": revision}, audit):
+    values = {"seen": revision, "job": job}
+    if not _delete(store, _DELETE_UNLESS_CHILD, [job], values, audit, (LOCK, _LOCK_CHILDREN)):
         return False
     while _delete_orphans(store):
         pass
@@ -127,11 +131,15 @@ def _delete(
     jobs: Sequence[str],
     more: Mapping[str, Any],
     audit: Sequence[Statement] = (),
+    locks: Sequence[str] = (),
 ) -> int:
-    """Delete `jobs` with the statement `first`, and then their runs' rows. Returns how many."""
+    """Delete `jobs` with the statement `first`, and then their runs' rows. Returns how many.
+
+    A job that is locked is left, unless the statements `locks` wait for it.
+    """
     if not jobs:
         return 0
     values = {**more, "wanted": [(job,) for job in jobs]}
-    statements: list[Statement] = [(messages.LOCK, values), (first, values), *audit]
+    statements: list[Statement] = [*((sql, values) for sql in (*locks, first)), *audit]
     statements += [(sql, values) for sql in _DELETE_THE_REST]
-    return len(store.batch(statements, timeout=WORKER_TIMEOUT)[1])
+    return len(store.batch(statements, timeout=WORKER_TIMEOUT)[len(locks)])

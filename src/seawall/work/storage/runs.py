@@ -10,7 +10,8 @@ page whose `base` is `CHECKPOINT` instead holds the state of the run after its f
 Every write locks the job, and is accepted only if the journal is as long as the writer expects. So
 nobody acts on an old state, and a scheduler cannot park a run past an approval or a cancellation
 that it has not seen. An accepted write leaves its token in `writer`, from which the later
-statements of its batch learn that it was accepted.
+statements of its batch learn that it was accepted. Only a person's write waits for the lock. A
+worker's write to a locked run is rejected, and its message to one is left unannounced.
 
 A child run, and an item of a fan-out, is a run whose row has its `parent`.
 """
@@ -23,7 +24,14 @@ from seawall.core.audit import NewEntry
 from seawall.stores import audit_sql, leases
 from seawall.stores.sql import Rows, SqlStore, Statement
 from seawall.work.jobs.schema import FRONT, WORKFLOW_PREFIX
-from seawall.work.storage.messages import DROP_EXPIRED, LOCK, WAKE, NewMessage
+from seawall.work.storage.locks import (
+    FREE_OF_WANTED,
+    LEASE_HAS_EXPIRED,
+    LOCK,
+    NOT_LOCKED_RECENTLY,
+    free_jobs,
+)
+from seawall.work.storage.messages import DROP_EXPIRED, IS_UNCLAIMED, WAKE, NewMessage
 from seawall.work.storage.operations import Operation, query
 from seawall.work.storage.schema import IS_RUNNING
 
@@ -37,6 +45,9 @@ class NewStart(NamedTuple):
 
     Its job stores twice the `priority`. That leaves an odd rank for the run once it has begun, so
     it goes ahead of the new runs of its priority, and their backlog delays no undo.
+
+    A run in a partition may wait long for its turn. So until it has begun, its job has its deadline
+    as `expires_at`, and a sweep then takes it out of the partition.
     """
 
     tags: Mapping[str, str]
@@ -46,6 +57,8 @@ class NewStart(NamedTuple):
     partition: str
     #: Whether the user chose the id. Only then can a signal have come first.
     is_named: bool
+    #: Counts from the end of `delay`.
+    deadline: int | None = None
 
 
 class NewRun(NamedTuple):
@@ -109,6 +122,13 @@ class Append(NamedTuple):
     children: Sequence[NewRun] = ()
 
 
+class Written(NamedTuple):
+    """The jobs whose write was accepted, and the locked or claimed ones that got a message."""
+
+    accepted: set[str]
+    unannounced: set[str]
+
+
 class JournalPage(NamedTuple):
     """A page as it was at the time `now`. `claim` is the fence that held its run, if any."""
 
@@ -129,9 +149,9 @@ _START = (
         WHERE (SELECT 1 FROM {runs} WHERE job = :job) IS NULL ON CONFLICT DO NOTHING RETURNING 1""",
     f"INSERT INTO {{journal}} (job, base, at, entries) SELECT job, 0, started_at, :entries {_MINE}",
     f"""INSERT INTO {{jobs}} (id, queue, task, state, rank, priority, run_at, enqueued_at,
-            partition_key)
+            partition_key, expires_at)
         SELECT job, :queue, plan, :state, :rank, :priority, started_at + :delay, started_at,
-            :partition {_MINE}""",
+            :partition, started_at + :delay + CAST(:deadline AS BIGINT) {_MINE}""",
 )
 _TAG = """INSERT INTO {run_tags} (workflow, name, value, started_at, job)
     SELECT workflow, t.name, t.value, started_at, job
@@ -157,22 +177,29 @@ _READ = f"""WITH {_STARTS},
 _LENGTHS = """SELECT w.run, (SELECT length FROM {runs} WHERE job = w.run)
     FROM {each wanted(run TEXT)} AS w"""
 
+# A statement that locks a run may not see the signal of whoever held that lock a moment before. So
+# a run whose signals are counted is locked, and marked as locked, by an earlier statement.
+_RESERVE = f"{FREE_OF_WANTED} UPDATE {{runs}} SET writer = :reserver WHERE job {{in free}}"
 # A run with a parent has no retention of its own. It is deleted with its parent.
-_ACCEPT = """UPDATE {runs} SET length = c.next, status = c.standing, updated_at = c.at,
+_ACCEPT = (
+    free_jobs("changes")
+    + """ UPDATE {runs} SET length = c.next, status = c.standing, updated_at = c.at,
         due = c.limit_at, awaiting = c.asked, trouble = c.wrong, writer = :writer,
         ended_at = CASE WHEN c.standing IN ('completed', 'compensated') AND parent IS NULL
             THEN coalesce(ended_at, {now}) END
     FROM {each changes(run TEXT, base BIGINT, claim BIGINT, next BIGINT, standing TEXT, at BIGINT,
         limit_at BIGINT, asked TEXT, wrong TEXT, seen BIGINT)} AS c
-    WHERE job = c.run AND job {among changes} AND length = c.base AND %s
-    AND (c.seen IS NULL OR c.seen = (SELECT count(*) FROM {messages} AS m
-        WHERE m.job = c.run AND taken_at IS NULL AND kind <> 'report'))
+    WHERE job = c.run AND job {unlocked free} AND length = c.base AND %s
+    AND (c.seen IS NULL OR writer = :reserver AND c.seen = (SELECT count(*)
+        FROM {messages} AS m WHERE m.job = c.run AND taken_at IS NULL AND kind <> 'report'))
     RETURNING job"""
+)
 # These give one value, because a planner may turn EXISTS into a join that reads a whole table.
 _CLAIMED = f"SELECT fence FROM {{jobs}} WHERE id = c.run AND {IS_RUNNING}"
 _ACCEPT_FROM_OUTSIDE = _ACCEPT % "1 = 1"
 _ACCEPT_FROM_SCHEDULER = _ACCEPT % f"c.claim = ({_CLAIMED})"
-_EXPIRED_OR_OVERDUE = f"c.claim = ({_CLAIMED} AND (lease_until <= {{now}} OR due <= {{now}}))"
+_EXPIRED_OR_OVERDUE = f"""c.claim = ({_CLAIMED}
+    AND ({LEASE_HAS_EXPIRED} OR due <= {{now}} AND {NOT_LOCKED_RECENTLY}))"""
 _ACCEPT_FROM_STAND_IN = _ACCEPT % _EXPIRED_OR_OVERDUE
 _ACCEPT_FROM_SUPERVISOR = _ACCEPT % f"{_EXPIRED_OR_OVERDUE} AND {leases.CURRENT}"
 _ACCEPTED = ":writer = (SELECT writer FROM {runs} WHERE job = c.run)"
@@ -185,7 +212,9 @@ _CHECKPOINT = f"""{_INSERT_PAGES % "checkpoints"}
 _MOVE = f"""UPDATE {{jobs}} SET state = c.next, rank = -priority - 1,
         run_at = coalesce(c.wake, run_at), lease_until = {{now}} + c.lease,
         worker = CASE WHEN c.retries = 1 THEN worker END,
-        finished_at = CASE WHEN c.next IN ('succeeded', 'dead') THEN {{now}} END
+        finished_at = CASE WHEN c.next IN ('succeeded', 'dead') THEN {{now}} END,
+        expires_at = CASE WHEN expires_at IS NULL THEN NULL
+            WHEN (SELECT status FROM {{runs}} WHERE job = id) = 'pending' THEN expires_at END
     FROM {{each moves(run TEXT, next TEXT, wake BIGINT, retries BIGINT, lease BIGINT)}} AS c
     WHERE id = c.run AND id {{among moves}} AND {_ACCEPTED}"""
 _REQUEUE = f"""UPDATE {{jobs}} SET state = 'ready', worker = NULL,
@@ -199,7 +228,8 @@ _WAKE = f"""UPDATE {{jobs}} SET state = 'ready', rank = -priority - 1, run_at = 
     AND {_ACCEPTED}"""
 # A run that is cancelled before its first claim has no step to run or undo, so it need not wait
 # for its partition. This follows `_WAKE`, whose trigger gives the runs behind it a turn.
-_LEAVE_PARTITION = f"""UPDATE {{jobs}} SET partition_key = '' FROM {{each wanted(run TEXT)}} AS c
+_LEAVE_PARTITION = f"""UPDATE {{jobs}} SET partition_key = '', expires_at = NULL
+    FROM {{each wanted(run TEXT)}} AS c
     WHERE id = c.run AND id {{among wanted}} AND fence = 0 AND {_ACCEPTED}"""
 
 _TAKEN = f"""WITH mine AS MATERIALIZED (
@@ -209,11 +239,14 @@ _TAKE = (
     f"""{_TAKEN} UPDATE {{messages}} SET taken_at = {{now}}, announced = 1, data = NULL
         WHERE position {{in mine}}""",
 )
-_SEND = f"""INSERT INTO {{messages}} (job, kind, name, sent_at, sender, data)
-    SELECT c.target, c.kind, c.name, {{now}}, c.sender, c.data
-    FROM {{each sent(run TEXT, n BIGINT, target TEXT, kind TEXT, name TEXT, sender TEXT,
+_SEND = f"""{free_jobs("sent", IS_UNCLAIMED)}
+    INSERT INTO {{messages}} (job, kind, name, sent_at, sender, data, announced)
+    SELECT c.target, c.kind, c.name, {{now}}, c.sender, c.data,
+        CASE WHEN c.target {{unlocked free}} THEN 1 ELSE 0 END
+    FROM {{each sent(target TEXT, run TEXT, n BIGINT, kind TEXT, name TEXT, sender TEXT,
         data TEXT)}} AS c
-    WHERE {_ACCEPTED} AND (SELECT 1 FROM {{jobs}} WHERE id = c.target) = 1 ORDER BY c.n"""
+    WHERE {_ACCEPTED} AND (SELECT 1 FROM {{jobs}} WHERE id = c.target) = 1 ORDER BY c.n
+    RETURNING job, announced"""
 _PARENTS_PRIORITY = "(SELECT priority FROM {jobs} WHERE id = c.run)"
 # They start a microsecond apart, so that a list of runs can be cut into pages at any of them.
 _START_CHILDREN = (
@@ -250,6 +283,7 @@ def start(job: str, workflow: str, plan: str, entries: str, how: NewStart) -> Op
         "rank": -2 * how.priority,
         "priority": 2 * how.priority,
         "partition": how.partition,
+        "deadline": how.deadline if how.partition else None,
         "tags": list(how.tags.items()),
     }
     script = [*[DROP_EXPIRED] * how.is_named, *_START, *[_TAG] * bool(how.tags)]
@@ -278,15 +312,15 @@ def lengths(jobs: Iterable[str]) -> Operation[dict[str, int | None]]:
     return query(_LENGTHS, {"wanted": [(job,) for job in jobs]}, dict)
 
 
-def append_claimed(appends: Sequence[Append]) -> Operation[set[str]]:
-    """A scheduler's write, under its claims. Returns the jobs whose write was accepted."""
+def append_claimed(appends: Sequence[Append]) -> Operation[Written]:
+    """A scheduler's write, under its claims."""
     moves = [each.move for each in appends if each.move is not None]
     return _write(appends, _ACCEPT_FROM_SCHEDULER, [_MOVE] if moves else [], moves=moves)
 
 
 def append_and_requeue(
     appends: Sequence[Append], term: tuple[str, int] | None
-) -> Operation[set[str]]:
+) -> Operation[Written]:
     """The supervisor's write, which revokes claims that are still expired or overdue."""
     if term is None:
         return _write(appends, _ACCEPT_FROM_STAND_IN, [_REQUEUE])
@@ -296,32 +330,34 @@ def append_and_requeue(
 
 
 def append_from_outside(
-    append: Append, wake: bool, entry: NewEntry | None = None
-) -> Operation[set[str]]:
+    append: Append, wake: bool, entry: NewEntry | None = None, *, may_wait: bool = True
+) -> Operation[bool]:
     """A write that needs no claim. With `wake`, a run that is parked or has ended becomes ready.
 
-    The audit `entry` is written only if the write is accepted.
+    Returns whether it was accepted. Only then is the audit `entry` written. Without `may_wait`, it
+    is rejected if the run is locked.
     """
     is_undone = append.summary.status == "compensating"
     script = [_WAKE, *[_LEAVE_PARTITION] * is_undone] if wake else []
     mine = {"job": append.summary.job, "writer": os.urandom(8).hex()}
     write = _write([append], _ACCEPT_FROM_OUTSIDE, script, writer=mine["writer"])
-    if entry is None:
-        return write
-    audit = audit_sql.record(entry, f"(SELECT 1 {_MINE}) = 1", mine)
-    return Operation([*write.statements, *audit.statements], write.result)
+    statements = [*[(LOCK, {"wanted": [(mine["job"],)]})] * may_wait, *write.statements]
+    if entry is not None:
+        statements += audit_sql.record(entry, f"(SELECT 1 {_MINE}) = 1", mine).statements
+    return Operation(statements, lambda results: bool(write.result(results[may_wait:]).accepted))
 
 
 def _write(
     appends: Sequence[Append], accept: str, job_updates: Sequence[str], **more: Any
-) -> Operation[set[str]]:
+) -> Operation[Written]:
     """Return the operation for `appends`. The statement `accept` decides which are stored."""
     summaries = [(each.summary, each) for each in appends]
     checkpoints = [
         (s.job, CHECKPOINT, s.length, it.checkpoint) for s, it in summaries if it.checkpoint
     ]
     values = {
-        "writer": os.urandom(8).hex(),
+        "writer": (token := os.urandom(8).hex()),
+        "reserver": f"-{token}",
         "wanted": [(s.job,) for s, _ in summaries],
         "changes": [(*s, it.seen) for s, it in summaries],
         "pages": [(s.job, s.base, s.at, it.entries) for s, it in summaries if it.entries],
@@ -330,10 +366,16 @@ def _write(
     }
     script = [accept, _APPEND, *[_CHECKPOINT] * bool(checkpoints), *job_updates]
     script += _exchange_messages(appends, values)
-    # In one statement and in order, so that a parent's and a child's write cannot deadlock.
-    locked = values["wanted"] + [(message.job,) for it in appends for message in it.messages]
-    statements: list[Statement] = [(LOCK, {"wanted": locked}), *((sql, values) for sql in script)]
-    return Operation(statements, lambda results: {job for (job,) in results[1]})
+    statements: list[Statement] = [(sql, values) for sql in script]
+    if counted := [(s.job,) for s, it in summaries if it.seen is not None]:
+        statements.insert(0, (_RESERVE, {"wanted": counted, "reserver": values["reserver"]}))
+
+    def result(results: list[Rows]) -> Written:
+        rows = dict(zip(script, results[bool(counted) :], strict=False))
+        unannounced = {job for job, is_announced in rows.get(_SEND, ()) if not is_announced}
+        return Written({job for (job,) in rows[accept]}, unannounced)
+
+    return Operation(statements, result)
 
 
 def _exchange_messages(appends: Sequence[Append], values: dict[str, Any]) -> list[str]:
@@ -357,7 +399,7 @@ def _exchange_messages(appends: Sequence[Append], values: dict[str, Any]) -> lis
         if it.seen is not None and it.move is not None and it.move.state != "running"
     }
     if sent := [(it.summary.job, message) for it in appends for message in it.messages]:
-        values["sent"] = [(job, n, *message[:5]) for n, (job, message) in enumerate(sent)]
+        values["sent"] = [(it.job, job, n, *it[1:5]) for n, (job, it) in enumerate(sent)]
         script.append(_SEND)
         for _, message in sent:
             woken[message.job] = int(message.urgent or woken.get(message.job, 0))

@@ -84,7 +84,7 @@ _ONE = f"{_SELECT} WHERE id = :id"
 _INSERT = f"""INSERT INTO {{schedules}} ({_COLUMNS}) SELECT {_NEW} FROM {_GIVEN}
     WHERE 1 = 1 ORDER BY new_id ON CONFLICT DO NOTHING"""
 _CHANGED = (f"{each} = new_{each}" for each in ScheduleRow._fields[3:] if each != "revision")
-# A locked row is being changed by another worker, so this change would be ignored anyway.
+# A locked row is being changed by somebody else, so this change would be ignored anyway.
 _UPDATE = f"""WITH free AS MATERIALIZED (
         SELECT id FROM {{schedules}} WHERE id IN (SELECT new_id FROM {_GIVEN}) {{skip_locked}})
     UPDATE {{schedules}} SET {", ".join(_CHANGED)}, revision = revision + 1 FROM {_GIVEN}
@@ -96,8 +96,10 @@ _RELEASE = """WITH free AS MATERIALIZED (
         SELECT id FROM {schedules} WHERE (id, digest) IN (
             SELECT id, digest FROM {each mine(id TEXT, digest TEXT)} AS m) {skip_locked})
     UPDATE {schedules} SET declared_until = {now}, revision = revision + 1 WHERE id {in free}"""
-_DELETE = """DELETE FROM {schedules} WHERE (id, revision) IN (
-    SELECT id, revision FROM {each rows(id TEXT, revision BIGINT)} AS old)"""
+_DELETE = """WITH free AS MATERIALIZED (
+        SELECT id FROM {schedules} WHERE (id, revision) IN (
+            SELECT id, revision FROM {each rows(id TEXT, revision BIGINT)} AS old) {skip_locked})
+    DELETE FROM {schedules} WHERE id {in free}"""
 _MARK_JOBS = """UPDATE {jobs} SET scheduled_for = t.tick, retry_until = t.next_tick
     FROM {each ticks(job TEXT, tick BIGINT, next_tick BIGINT)} AS t
     WHERE id = t.job AND id {among ticks}"""

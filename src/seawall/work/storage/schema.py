@@ -11,6 +11,7 @@ operation's cost does not depend on how many jobs are in other states.
 | `state` | a `JobState`. A worker makes a `delayed` job `ready` once `run_at` has come |
 | `rank`, `run_at` | the order of ready jobs. `rank` is minus the priority, or `FRONT` |
 | `fence` | rises with each claim; a write that carries an older one changes nothing |
+| `expires_at` | when a waiting job expires. For a run, see `runs.NewStart` |
 | `attempts` | rises with each claim, and falls again if the job is handed back |
 | `transient_failures`, `deferrals` | the counts that the waits before a retry grow with |
 | `worker` | who claimed it last. Null if nobody has, or if that claim expired |
@@ -94,7 +95,6 @@ _JOBS_1 = (
     """CREATE INDEX {jobs_expiring} ON {jobs} (queue, expires_at)
         WHERE expires_at IS NOT NULL AND finished_at IS NULL""",
     "CREATE UNIQUE INDEX {jobs_keys} ON {jobs} (queue, task, key) WHERE " + HOLDS_KEY,
-    # Workers lock this row to count running jobs.
     """CREATE TABLE {queues} (
         name TEXT PRIMARY KEY, paused BIGINT NOT NULL DEFAULT 0) {without_rowid}""",
     # Producers lock this one to count unfinished jobs, of which there are at most `held`.
@@ -143,6 +143,18 @@ _JOBS_2: Migration = (
     *PARTITIONS,
     # Rises with each pause and resume.
     "ALTER TABLE {queues} ADD revision BIGINT NOT NULL DEFAULT 0",
+    # A row for each queue that has had a worker. Claims lock it, and not the row of `queues`, which
+    # an application's transaction may hold. See `partitions` for `last_turn`.
+    """CREATE TABLE {served_queues} (
+        name TEXT PRIMARY KEY, last_turn BIGINT NOT NULL DEFAULT 0) {without_rowid}""",
+    # See `locks`.
+    """CREATE TABLE {lease_extensions} (
+        number {serial},
+        job TEXT NOT NULL,
+        claim BIGINT NOT NULL,
+        added_at BIGINT NOT NULL,
+        valid_until BIGINT NOT NULL) {often_vacuumed}""",
+    "CREATE INDEX {lease_extensions_by_job} ON {lease_extensions} (job)",
     """CREATE TABLE {held_slots} (
         id {serial},
         queue TEXT NOT NULL,

@@ -12,6 +12,7 @@ from seawall.core.durations import SECOND
 from seawall.stores.sql import Rows
 from seawall.work.jobs.schema import FRONT
 from seawall.work.storage.claims import QueueRange, Subscription, next_queue
+from seawall.work.storage.locks import LEASE_HAS_EXPIRED
 from seawall.work.storage.operations import Operation, query
 from seawall.work.storage.partition_schema import jobs_of
 
@@ -37,7 +38,7 @@ _QUEUES_TO_SWEEP = f"""WITH RECURSIVE expiring (queue) AS (
         SELECT expires_at FROM {{jobs}} AS j WHERE j.queue = e.queue AND {_EXPIRING}
         AND state <> 'running' ORDER BY expires_at LIMIT 1)
     UNION SELECT queue FROM {{jobs}} WHERE state = 'running' AND queue >= :first AND queue <= :last
-        AND lease_until <= {{now}}
+        AND {LEASE_HAS_EXPIRED}
     UNION SELECT name FROM {{each retentions(name TEXT, retention BIGINT)}} AS r WHERE (
         SELECT 1 FROM {{jobs}} WHERE queue = r.name AND {_STALE % "r.retention"} LIMIT 1) = 1"""
 
@@ -45,7 +46,7 @@ _QUEUES_TO_SWEEP = f"""WITH RECURSIVE expiring (queue) AS (
 # which is kept.
 _RECOVER = f"""WITH lapsed AS MATERIALIZED (
         SELECT id FROM {{jobs}} WHERE queue = :queue AND state = 'running'
-        AND lease_until <= {{now}} AND id NOT IN (SELECT job FROM {{each own(job TEXT)}} AS o)
+        AND {LEASE_HAS_EXPIRED} AND id NOT IN (SELECT job FROM {{each own(job TEXT)}} AS o)
         LIMIT :most {{skip_locked}})
     UPDATE {{jobs}} SET
         state = CASE WHEN cancelling = 1 THEN 'cancelled' ELSE 'ready' END,
@@ -63,6 +64,16 @@ _PRUNE = f"""WITH stale AS MATERIALIZED (
         SELECT id FROM {{jobs}} WHERE queue = :queue AND {_STALE % ":retention"}
         LIMIT :most {{skip_locked}})
     DELETE FROM {{jobs}} WHERE id {{in stale}} RETURNING 1"""
+
+_PAST_DEADLINE = f"FROM {{jobs}} WHERE queue = %s AND {_EXPIRING} AND expires_at <= {{now}}"
+_WITH_LATE_RUNS = f"""SELECT name FROM {{each queues(name TEXT)}} AS q
+    WHERE (SELECT 1 {_PAST_DEADLINE % "q.name"} AND state || '' = 'ready' LIMIT 1) = 1"""
+# A run that has not begun has no step to undo, so it need not wait for its partition.
+_RELEASE_LATE_RUNS = f"""WITH late AS MATERIALIZED (SELECT id {_PAST_DEADLINE % ":queue"}
+        AND state || '' = 'ready' LIMIT {SWEEP_SIZE} {{skip_locked}})
+    UPDATE {{jobs}} SET expires_at = NULL, partition_key = CASE
+        WHEN (SELECT status FROM {{runs}} WHERE job = id) = 'pending' THEN '' ELSE partition_key END
+    WHERE id {{in late}} RETURNING 1"""
 
 _OF_TASK = "FROM {jobs} WHERE queue = t.queue_name AND task = t.task_name"
 _UNPAUSED = "coalesce((SELECT paused FROM {queues} WHERE name = t.queue_name), 0) = 0"
@@ -110,6 +121,17 @@ def sweep(
         [(sql, values) for sql in (_RECOVER, _EXPIRE, _PRUNE)],
         lambda rows: SweepResult(rows[0], rows[1], more=limit in map(len, rows)),
     )
+
+
+def find_late_runs(queues: Sequence[str]) -> Operation[list[str]]:
+    """Finds those of these workflows' queues in which a run waits for a turn, past its deadline."""
+    values = {"queues": [(queue,) for queue in queues]}
+    return query(_WITH_LATE_RUNS, values, lambda rows: [name for (name,) in rows])
+
+
+def release_late_runs(queue: str) -> Operation[int]:
+    """Takes such runs out of their partitions, so that a worker ends them. Returns how many."""
+    return Operation([(_RELEASE_LATE_RUNS, {"queue": queue})], lambda rows: len(rows[0]))
 
 
 def has_work(subscriptions: Sequence[Subscription]) -> Operation[bool]:

@@ -10,6 +10,7 @@ from seawall.core.audit import bulk_action, check_revision
 from seawall.stores.sql import SqlStore
 from seawall.work.paging import check_action
 from seawall.work.workflow.errors import RunConflict, RunNotFound
+from seawall.work.workflow.journal import job_of
 from seawall.work.workflow.run import Run
 from seawall.work.workflow.search import ACTION_STATUSES
 
@@ -31,7 +32,8 @@ def apply_to_runs(
     for _, _, revision in runs:
         check_revision(revision)
     with bulk_action():
-        for workflow, id, revision in runs:
+        # In one transaction of Django's, each stays locked. All lock in this order.
+        for workflow, id, revision in sorted(runs, key=lambda run: job_of(*run[:2])):
             title = f"run {id!r} of workflow {workflow!r}"
             if ":" in workflow:  # It would address a run of another workflow.
                 skipped.append(f"{title}: there is no such workflow")

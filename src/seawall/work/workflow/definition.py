@@ -229,6 +229,7 @@ class Workflow(BaseWorkflow, Source):
             warn_unordered(self.title, "run")
         if hooks.installed and (metadata := hooks.metadata_for(queue, "start")):
             data["metadata"] = json.loads(metadata)
+        how = how._replace(deadline=data.get("deadline"))
         yield from plan_version.start(run_id, by, data, how, conn)
         return Run(store, self.name, run_id, self)
 

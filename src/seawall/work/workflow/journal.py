@@ -23,6 +23,7 @@ from seawall.stores.base import TIMEOUT
 from seawall.stores.sql import SqlStore
 from seawall.work.jobs.claims import Claim
 from seawall.work.jobs.schema import WORKFLOW_PREFIX
+from seawall.work.poll import pauses
 from seawall.work.storage import messages, runs
 from seawall.work.storage.messages import NewMessage, StoredMessage
 from seawall.work.storage.operations import MAX_BYTES
@@ -222,7 +223,7 @@ def requeue(store: SqlStore, appends: Sequence[Append], term: Term | None) -> se
     """
     fence = None if term is None else (term.name, term.fence)
     queues = {queue_of(each.summary.job) for each in appends}
-    return runs.append_and_requeue(appends, fence).notifying(store, *queues).run(store)
+    return runs.append_and_requeue(appends, fence).notifying(store, *queues).run(store).accepted
 
 
 def append_command(
@@ -230,22 +231,30 @@ def append_command(
 ) -> JournalDraft:
     """Write the entries that `decide` drafts, with no claim on the run.
 
-    If the journal grows in the meantime, `decide` is called again with the new state.
+    If the journal grows in the meantime, `decide` is called again with the new state. This is for
+    a worker, so it does not use up a connection while the run is locked.
     """
+    waits = pauses(MAX_DURATION)
     for stored, state in latest_states(store, job):
         decide(draft := JournalDraft(state, stored.now, by))
-        if not draft.entries or append_draft(store, job, draft):
+        if not draft.entries or append_draft(store, job, draft, may_wait=False):
             break
+        next(waits).block()
     return draft
 
 
 def append_draft(
-    store: SqlStore, job: str, draft: JournalDraft, entry: NewEntry | None = None
+    store: SqlStore,
+    job: str,
+    draft: JournalDraft,
+    entry: NewEntry | None = None,
+    *,
+    may_wait: bool = True,
 ) -> bool:
-    """Write `draft` and its audit `entry` with no claim. Returns false if the journal has grown."""
+    """Write `draft` and its audit `entry` with no claim. Returns false if it was rejected."""
     wake = draft.state.ended is None
-    write = runs.append_from_outside(to_append(job, draft), wake, entry)
-    return bool(write.notifying(store, *[queue_of(job)] * wake).run(store, TIMEOUT))
+    write = runs.append_from_outside(to_append(job, draft), wake, entry, may_wait=may_wait)
+    return write.notifying(store, *[queue_of(job)] * wake).run(store, TIMEOUT)
 
 
 def latest_states(store: SqlStore, job: str) -> Iterator[tuple[StoredRun, RunState]]:

@@ -9,7 +9,8 @@ run that needs one. It commits all their entries at once, and only then starts a
 
 The same commit takes the run's messages, starts its child runs and sends its own messages. After a
 write that was rejected or not answered, the scheduler discards the run's state and reads the
-journal again.
+journal again. If the run was locked, it first waits for the lock to end, and uses no slot meanwhile
+unless an attempt still runs.
 
 While last steps are short, the next run is prefetched: it is claimed when a last step starts. Its
 first `started` entry then shares the commit that ends the earlier run, which saves a round. Nothing
@@ -25,14 +26,16 @@ from seawall.core.durations import MILLISECOND, nanos
 from seawall.core.log import log_failure
 from seawall.work.jobs.claims import Claim
 from seawall.work.jobs.schema import WORKFLOW_PREFIX
+from seawall.work.locked_claims import LockedClaims
 from seawall.work.source import Runner, RunnerHost
-from seawall.work.storage import messages, runs
+from seawall.work.storage import locks, messages, runs
 from seawall.work.storage.claims import Subscription
 from seawall.work.storage.messages import StoredMessage
 from seawall.work.storage.operations import Batch, Operation, last_rows, size_of
-from seawall.work.storage.runs import Append
+from seawall.work.storage.runs import Append, Written
 from seawall.work.time_skipping import skipper_of
 from seawall.work.workflow import journal, outbox
+from seawall.work.workflow.announcer import Announcer
 from seawall.work.workflow.base import BaseWorkflow
 from seawall.work.workflow.decider import Decision
 from seawall.work.workflow.dispatcher import EventDispatcher
@@ -80,6 +83,12 @@ class Scheduler(Runner):
         self._maybe_lost: deque[Claim] = deque()
         #: The runs that need a decision, in order.
         self._pending: dict[ClaimedRun, None] = {}
+        #: The runs whose write was rejected, until the store has said whether they are locked.
+        self._rejected: list[ClaimedRun] = []
+        self._locked = LockedClaims(self._invalidate)
+        #: The claims that were found locked in this round. The supervisor must learn of that.
+        self._to_extend: dict[Claim, int] = {}
+        self._announcer = Announcer(self._store)
         #: How many runs the batch under way parks or ends.
         self._ending = 0
         #: For how many runs it starts a last step, and whether the latest such step was short.
@@ -103,7 +112,8 @@ class Scheduler(Runner):
         self._steps.group.max_abandoned = settings.max_abandoned_steps
 
     def spare(self) -> int:
-        return self._ending - self._steps.extra_slots
+        idle = sum([run.agents.idle_slots() for run in self._locked.items.copy().values()])
+        return self._ending + idle - self._steps.extra_slots
 
     def blocked(self) -> int:
         waiting = {run.claim for run in self._pending.copy()}.union(self._notified.copy())
@@ -115,7 +125,9 @@ class Scheduler(Runner):
         return super().allowance(wanted, backlog)
 
     def due_in(self) -> int | None:
-        return self.or_refund_in(self._runs_due_in())
+        return self.or_refund_in(
+            self._locked.or_check_in(self._announcer.or_due_in(self._runs_due_in()))
+        )
 
     def _runs_due_in(self) -> int | None:
         if self._pending or self._notified or self._maybe_lost:
@@ -170,6 +182,11 @@ class Scheduler(Runner):
             self._add_checks(batch, self._runs.values())
         elif self._listening and SYSTEM_CLOCK.now() >= self._listen_at:
             self._add_checks(batch, self._listening)
+        self._locked.add_reads(batch)
+        if self._rejected:
+            batch.merge(
+                locks.find_locked, [it.claim.id for it in self._rejected], self._found_locked
+            )
         self._reader.add_reads(batch, self._pending)
 
     def add_writes(self, batch: Batch) -> int:
@@ -214,6 +231,10 @@ class Scheduler(Runner):
         if decisions:
             batch.merge(runs.append_claimed, appends, partial(self._written, decisions))
             self._add_notifications(batch, appends)
+        if self._to_extend:
+            batch.add(locks.extend_leases(self._to_extend))
+            self._to_extend = {}
+        self._announcer.add_writes(batch)
         self._held_slots.add_writes(batch, self.subscription)
         return self._ending
 
@@ -253,6 +274,8 @@ class Scheduler(Runner):
         for run in self._runs.values():
             if run.wake_at is not None and run.wake_at <= now:
                 self._pending[run] = None
+        for run in self._locked.items.values():
+            self._pending.pop(run, None)
 
     def _pass_slot_on(self, run: ClaimedRun, now: int) -> ClaimedRun | None:
         """The batch parks or ends `run`. Returns the prefetched run that gets its slot, if any."""
@@ -285,12 +308,15 @@ class Scheduler(Runner):
     def _add_checks(self, batch: Batch, claimed: Iterable[ClaimedRun]) -> None:
         """Add the reads that notice the entries and the messages that others have written."""
         self._listen_at = SYSTEM_CLOCK.now() + _LISTEN_INTERVAL
-        if not (quiet := [run for run in claimed if run not in self._pending]):
+        if not (quiet := [run for run in claimed if self._is_quiet(run)]):
             return
         jobs = [run.claim.id for run in quiet]
         batch.merge(runs.lengths, jobs, partial(self._compare_lengths, quiet))
         if jobs := [run.claim.id for run in quiet if run.state and self._takes_messages(run.state)]:
             batch.merge(messages.waiting, jobs, partial(self._found_messages, quiet))
+
+    def _is_quiet(self, run: ClaimedRun) -> bool:
+        return run not in self._pending and run.claim not in self._locked.items
 
     def _compare_lengths(self, quiet: list[ClaimedRun], lengths: dict[str, int | None]) -> None:
         for run in quiet:
@@ -345,16 +371,29 @@ class Scheduler(Runner):
         if statements := [it for queue in queues for it in self._store.notify_statements(queue)]:
             batch.add(Operation(statements, last_rows))
 
-    def _written(self, decisions: dict[ClaimedRun, Decision], accepted: set[str]) -> None:
-        """Apply the `accepted` decisions, and release the runs that are parked or have ended."""
+    def _written(self, decisions: dict[ClaimedRun, Decision], written: Written) -> None:
+        """Apply the accepted decisions, and release the runs that are parked or have ended."""
         released = []
         for run, decision in decisions.items():
-            if run.claim.id in accepted:
+            if run.claim.id in written.accepted:
                 self._apply(run, decision)
                 if not decision.state.running:
                     released.append(self._runs.pop(run.claim.id).claim)
+            else:
+                self._rejected.append(run)
+        self._announcer.add(written.unannounced)
         self._host.release(released)
         self._ending = self._finishing = 0
+
+    def _found_locked(self, locked: set[str]) -> None:
+        rejected, self._rejected = self._rejected, []
+        for run in rejected:
+            if run.claim.id in locked and self._find(run.claim):
+                run.wake_at = None
+                self._prefetched.pop(run, None)
+                self._listening.discard(run)
+                self._locked.add(run.claim, run)
+                self._to_extend[run.claim] = self._lease
 
     def _apply(self, run: ClaimedRun, decision: Decision) -> None:
         """Act on a decision that the store has accepted."""
@@ -390,6 +429,7 @@ class Scheduler(Runner):
         self._runs.pop(run.claim.id, None)
         self._pending.pop(run, None)
         self._prefetched.pop(run, None)
+        self._locked.items.pop(run.claim, None)
         self._host.release([run.claim])
 
     def _time_of_decision(self, run: ClaimedRun) -> int:

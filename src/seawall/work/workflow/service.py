@@ -72,12 +72,11 @@ class WorkflowService:
             self._supervisor.campaign.stop()
 
     def _announce_signals(self) -> None:
-        """Wake the runs whose signals were sent without a lock on them."""
+        """Wake the runs whose messages were sent without a lock on them."""
         store = self._store
-        while found := messages.find_unannounced(store):
-            queues = {journal.queue_of(job) for _, job in found}
-            if not messages.announce(found).notifying(store, *queues).run(store):
-                return
+        for jobs in messages.find_unannounced(store):
+            queues = {journal.queue_of(job) for job in jobs}
+            messages.announce(jobs).notifying(store, *queues).run(store)
 
     def _is_own(self, job: str) -> bool:
         """Whether this worker holds the run whose job id is `job`."""

@@ -196,6 +196,13 @@ class RunAgents:
         else:
             self._owner.events.dispatch(self.run_id, entries)
 
+    def idle_slots(self) -> int:
+        """On any thread: return how many of the run's slots have no attempt that still runs."""
+        agents = self._agents.copy().items()
+        return self._slots - sum(
+            [not (fence in self._outcomes or it.timed_out) for fence, it in agents]
+        )
+
     def unfinished(self) -> list[WorkAttempt]:
         """Return the attempts whose functions may still run."""
         agents = self._agents.copy()
