@@ -64,7 +64,7 @@ def test_managing(queues, dead):
 
     queues("retry", queue.name, status=2)
     assert "Retrying 1 job." in queues("retry", queue.name, dead.id)
-    assert "not a dead job" in queues("retry", queue.name, dead.id, status=1)
+    assert "not a dead or delayed job" in queues("retry", queue.name, dead.id, status=1)
     assert "is cancelled" in queues("cancel", dead.id)
 
     queues("purge", queue.name, "--state", "ready", input="n\n", status=1)

@@ -92,7 +92,10 @@ def retry(
     if_revision: str | None,
     **who: Any,
 ) -> None:
-    """Retry dead jobs with a new set of attempts: by id, all of a queue, or by a filter."""
+    """Retry dead jobs with a new set of attempts: by id, all of a queue, or by a filter.
+
+    A delayed job runs now, if you give its id or a filter with --state delayed.
+    """
     if queue is None or every == bool(jobs):
         raise click.UsageError("give QUEUE with either the ids of jobs or --all, or give a filter")
     if if_revision is not None and len(jobs) != 1:
@@ -108,7 +111,7 @@ def retry(
     missed = [repr(job) for job, state in states.items() if state is None]
     click.echo(f"Retrying {_jobs(len(states) - len(missed))}.")
     if missed:
-        raise click.ClickException(f"not a dead job of {queue!r}: {', '.join(missed)}")
+        raise click.ClickException(f"not a dead or delayed job of {queue!r}: {', '.join(missed)}")
 
 
 @click.command()

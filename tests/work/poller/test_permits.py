@@ -148,12 +148,14 @@ def test_no_more_permits_are_spent_than_were_taken(clock):
 class TestProgress:
     def written(self, reports, *ending, fails=False):
         sent = []
-        store = SimpleNamespace(batch=lambda statements, timeout: sent.extend(statements) or [[]])
+        store = SimpleNamespace(
+            batch=lambda statements, timeout: sent.extend(statements) or [[], []]
+        )
         reports.add_writes(batch := Batch(), ending)
         if batch and not fails:
             batch.send(store)()
         reports.round_failed()
-        return {job: text for _, values in sent for job, _, text in values["reports"]}
+        return {job: text for _, values in sent[1:] for job, _, text in values["reports"]}
 
     def test_the_latest_is_written_ten_times_a_second_and_with_the_result(self, clock):
         wakes = []

@@ -250,3 +250,29 @@ def test_a_debounce_changes_the_revision(queue):
     [(_, revision)] = seawall.work.select_jobs(queue.store, "cancel")
     assert revision == job.record().revision
     assert job.cancel(if_revision=revision)
+
+
+def test_a_delayed_job_that_is_retried_runs_now_and_keeps_its_place(build):
+    slow = seawall.Retry("slow", max_attempts=2, wait_duration="1d")
+    queue, calls = build(ordered=True, retry=slow), []
+
+    @queue.task
+    def notify(name):
+        calls.append((name, seawall.current_job().attempt))
+        if len(calls) == 1:
+            raise ConnectionError
+
+    first, second = (notify.options(partition="p").enqueue(name) for name in "ab")
+    seawall.Worker(queue).run_until_idle(timeout=30)
+    assert (first.record().actions[0], second.retry()) == ("retry", False)
+    # Only who asks for a delayed job gets it.
+    assert queue.retry_dead(first.id) == len(seawall.select_jobs(queue.store, "retry")) == 0
+    assert len(seawall.select_jobs(queue.store, "retry", state="delayed")) == 1
+
+    assert (first.retry(by="ada"), first.retry()) == (True, False)
+    seawall.Worker(queue).run_until_idle(timeout=30)
+
+    assert calls == [("a", 1), ("a", 2), ("b", 1)]
+    assert [(each.action, each.by) for each in seawall.audit_trail(queue.store)] == [
+        ("retry", "ada")
+    ]

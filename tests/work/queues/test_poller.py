@@ -316,7 +316,7 @@ def test_nothing_is_claimed_until_leases_can_be_renewed(sql_store, monkeypatch):
 
 
 def test_a_worker_does_not_take_over_a_job_that_it_is_running(sql_store, gate, monkeypatch):
-    def refused(leases):
+    def refused(*_):
         raise seawall.StoreUnavailable("too many connections")
 
     monkeypatch.setattr(claims, "renew", refused)

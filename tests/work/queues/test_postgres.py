@@ -17,7 +17,7 @@ from seawall.stores import postgres as engine
 from seawall.stores.caller_transaction import batch_in_transaction
 from seawall.stores.sql import Schema
 from seawall.work.queues.permits import QueuePermits
-from seawall.work.storage import operations
+from seawall.work.storage import claims, operations
 from tests.support.relay import Relay
 from tests.support.servers import free_port, until
 from tests.support.stores import on
@@ -194,10 +194,10 @@ def test_a_claim_that_commits_after_its_worker_gave_up_spends_no_attempt(site, s
     ):
         queue = seawall.Queue("q", relayed, max_running=1, lease="1h", retry=once)
         job = queue.task(echo).enqueue("ran")
-        queue.pause(), queue.resume()  # The queue now has a row to lock.
+        claims.register(["q"]).run(store)  # The queue now has a row to lock.
         outages = []
         queue.subscribe(outages.append, seawall.events.QueueStoreLost)
-        conn.execute(f"SELECT FROM seawall_{site.namespace}__queues FOR UPDATE")
+        conn.execute(f"SELECT FROM seawall_{site.namespace}__served_queues FOR UPDATE")
         with Worker(queue):
             until(lambda: store.read(waiting))
             relay.black_hole()  # So that the request to cancel the claim comes too late.

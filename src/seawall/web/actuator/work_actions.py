@@ -57,7 +57,9 @@ def _retry_dead(context: ActuatorContext, request: Request, name: str) -> dict[s
         store = known_queue(context, name)
         if job is None:
             count = job_actions.retry_dead(store, name, by=action.by, reason=action.reason)
-        elif job_actions.apply_to_job(store, "retry", name, job, **action.keywords):
+        elif job_actions.apply_to_job(
+            store, "retry", name, job, only=JobState.DEAD, **action.keywords
+        ):
             count = 1
         else:
             raise HTTPError(404, "this queue has no dead job with this id")

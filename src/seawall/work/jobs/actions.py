@@ -35,16 +35,18 @@ def apply_to_job(
     by: str | None = None,
     reason: str | None = None,
     if_revision: str | None = None,
+    only: JobState | None = None,
 ) -> JobState | None:
     """Retry, cancel or delete a job. Returns its new or last state, or `None` if nothing changed.
 
-    A running job that is cancelled is only asked to stop. Deleting one raises `JobRunning`.
+    A running job that is cancelled is only asked to stop. Deleting one raises `JobRunning`. A
+    delayed job that is retried becomes due. With `only`, the job must be in that state.
     """
     actor, sql = Actor.checked(by, reason), store_with_jobs(store, queue)
     wanted = [(job, check_revision(if_revision))]
     if sql is None or not job.isprintable():
         return None
-    if changed := job_actions.apply(sql, action, queue, wanted, actor):
+    if changed := job_actions.apply(sql, action, queue, wanted, actor, only):
         return JobState(changed[job])
     if if_revision is None and action != "delete":
         return None

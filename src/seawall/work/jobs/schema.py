@@ -27,7 +27,7 @@ class JobState(StrEnum):
 
 #: The states of the jobs to which each action applies.
 ACTION_STATES = {
-    "retry": (JobState.DEAD,),
+    "retry": (JobState.DEAD, JobState.DELAYED),
     "cancel": (JobState.READY, JobState.DELAYED, JobState.RUNNING),
     "delete": tuple(state for state in JobState if state is not JobState.RUNNING),
 }

@@ -7,24 +7,23 @@ other conditions in Python. These functions block.
 
 from collections.abc import Iterable, Iterator
 from functools import partial
-from typing import NamedTuple, TypedDict, Unpack
+from typing import NamedTuple, Unpack
 
 from seawall.core.errors import ConfigError
 from seawall.stores.base import TIMEOUT, Store
 from seawall.stores.sql import require_durable
 from seawall.work import paging
-from seawall.work.ids import Id, check_id
+from seawall.work.ids import Id
 from seawall.work.jobs import records
 from seawall.work.jobs.records import JobRecord
 from seawall.work.jobs.schema import ACTION_STATES, WORKFLOW_PREFIX, JobState
-from seawall.work.paging import Page, Position, Section, Time
+from seawall.work.paging import Page, Position, Section
 from seawall.work.payloads import decode
+from seawall.work.search_conditions import CheckedConditions, SharedConditions, optional_id
 from seawall.work.storage import job_search
 from seawall.work.storage.job_search import Candidate, JobScans
 from seawall.work.storage.scans import Row
 from seawall.work.storage.schema import JOBS, is_used
-from seawall.work.stored_errors import ErrorCondition
-from seawall.work.text_condition import TextCondition
 
 _UNFINISHED = (JobState.RUNNING, JobState.READY, JobState.DELAYED)
 # The first parts of the sections' names, in the order of a list.
@@ -33,48 +32,28 @@ _ONLY, _DEAD, _RUNNING, _READY, _DELAYED, _FINISHED = "012345"
 _SOME_PARTITION = "?"
 
 
-class JobConditions(TypedDict, total=False):
-    """What a job must have to be found. `None` is the same as no condition."""
+class JobConditions(SharedConditions, total=False):
+    """What a job must have to be found. Its data, for `text`, is its arguments and its key."""
 
-    id: Id | None
     task: str | None
     #: One state, or any of several.
     state: JobState | str | Iterable[JobState | str] | None
     #: The job's `key`, or its debounce key.
     key: Id | None
-    partition: Id | None
-    #: A part of the arguments, the key, the partition or the last error, in any case.
-    text: str | None
-    #: A part of the last error's text, in any case.
-    error: str | None
-    #: The name of the last error's class, as its text starts.
-    error_type: str | None
-    #: When the job finished or, if it has not, when it was enqueued.
-    since: Time | None
-    until: Time | None
 
 
 class JobSearch:
     """A search whose conditions have been checked."""
 
     def __init__(self, store: Store, queue: str | None, conditions: JobConditions) -> None:
-        paging.check_names(conditions, JobConditions.__annotations__)
-        self.store = require_durable(store, "a queue")
-        given = {**conditions, "queue": queue}
-        self._queue, self._id, self._task, self._key, self._partition = (
-            None if given.get(name) is None else check_id(name, given[name])
-            for name in ("queue", "id", "task", "key", "partition")
-        )
+        self._shared = CheckedConditions.of(conditions, JobConditions.__annotations__)
+        self.store, self._queue = require_durable(store, "a queue"), optional_id("queue", queue)
+        self._task = optional_id("task", conditions.get("task"))
+        self._key = optional_id("key", conditions.get("key"))
         if self._queue is not None and self._queue.startswith(WORKFLOW_PREFIX):
             raise ConfigError(f"{queue!r} is not the name of a queue")
         self._states = paging.check_choices("state", conditions.get("state"), JobState)
-        self._error = ErrorCondition.checked(conditions.get("error"), conditions.get("error_type"))
-        self._text = TextCondition.checked(conditions.get("text"))
-        self._reads_errors = self._error is not None or self._text is not None
-        self._since, self._until = paging.check_period(
-            conditions.get("since"), conditions.get("until")
-        )
-        self._is_unfiltered = all(each is None for each in given.values())
+        self._is_unfiltered = queue is None and all(it is None for it in conditions.values())
 
     def candidates(
         self, limit: int, cursor: str | None, max_scanned: int | None, *, with_errors: bool = False
@@ -88,8 +67,8 @@ class JobSearch:
                 store,
                 self._queue,
                 self._task,
-                with_errors=with_errors or self._reads_errors,
-                with_payloads=self._text is not None,
+                with_errors=with_errors or self._shared.reads_errors,
+                with_payloads=self._shared.text is not None,
             )
             sections = self._sections(scans)
         page = paging.read_page(store, sections, start, limit, max_scanned, _without_partition)
@@ -106,25 +85,25 @@ class JobSearch:
 
     def _sections(self, scans: JobScans) -> Iterator[Section]:
         """Yield the parts of the indexes that the search must read, in the order of its results."""
-        fits, states, period = self._fits, self._states, (self._since, self._until)
-        if self._id is not None or self._is_unfiltered:
-            yield Section((_ONLY,), [scans.with_id(self._id) if self._id else scans.newest()], fits)
+        fits, states, period = self._fits, self._states, self._shared.period
+        if (id := self._shared.id) is not None or self._is_unfiltered:
+            yield Section((_ONLY,), [scans.with_id(id) if id else scans.newest()], fits)
             return
         if self._key is not None:
             yield Section((_ONLY,), scans.holding_key(self._key), fits)
             fits = partial(fits, unless_key_is_held=True)
         else:
             # Few jobs of a backlog have an error, so a bounded search would end before the dead.
-            if self._reads_errors and JobState.DEAD in states:
+            if self._shared.reads_errors and JobState.DEAD in states:
                 states = [each for each in states if each is not JobState.DEAD]
                 yield Section((_DEAD,), scans.finished([JobState.DEAD], *period), fits)
             if JobState.RUNNING in states:
                 yield Section((_RUNNING,), scans.running(), fits)
             if JobState.READY in states:
-                for queue, task, scan in scans.ready(self._partition):
+                for queue, task, scan in scans.ready(self._shared.partition):
                     yield Section((_READY, queue, task), [scan], fits)
             if JobState.DELAYED in states:
-                yield Section((_DELAYED,), scans.delayed(self._partition), fits)
+                yield Section((_DELAYED,), scans.delayed(self._shared.partition), fits)
         if finished := [each for each in states if each not in _UNFINISHED]:
             yield Section((_FINISHED,), scans.finished(finished, *period), fits)
 
@@ -133,18 +112,19 @@ class JobSearch:
 
         `unless_key_is_held` leaves out the jobs that the section for the key has listed already.
         """
-        job = Candidate.of(row)
+        job, shared = Candidate.of(row), self._shared
+        since, until = shared.period
         return (
             self._task in (None, job.task)
             and self._key in (None, job.key, job.debounce_key)
-            and self._partition in (None, job.partition)
+            and shared.partition in (None, job.partition)
             and self._queue in (None, job.queue)
             and job.state in self._states
-            and self._since <= job.time < self._until
+            and since <= job.time < until
             and not job.queue.startswith(WORKFLOW_PREFIX)
             and not (unless_key_is_held and job_search.holds_key(job))
-            and (self._error is None or self._error.fits_any([job.error]))
-            and (self._text is None or self._text.fits_any(*_searched_values(job)))
+            and (shared.error is None or shared.error.fits_any([job.error]))
+            and (shared.text is None or shared.text.fits_any(*_searched_values(job)))
         )
 
     def _with_partition(self, start: Position) -> Position:
@@ -218,9 +198,12 @@ def select_jobs(
     """Return the jobs that fit `conditions`, and to which `action` applies. It changes nothing.
 
     `action` is `retry`, `cancel` or `delete`. Use it to learn how many jobs the action will change.
+    `retry` selects delayed jobs only if `state` names them.
     """
     allowed = paging.check_action(action, ACTION_STATES)
     states = paging.check_choices("state", conditions.get("state"), JobState)
+    if action == "retry" and conditions.get("state") is None:
+        states = [JobState.DEAD]  # A filter must not run next month's jobs by accident.
     conditions["state"] = [each for each in states if each in allowed]
     page = JobSearch(store, queue, conditions).candidates(limit, cursor, max_scanned)
     return page.with_items(

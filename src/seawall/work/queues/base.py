@@ -5,6 +5,7 @@ something takes `by` and `reason`, and writes them to the audit trail. With `con
 rolls back with that connection's transaction.
 """
 
+from functools import partial
 from typing import Unpack
 
 from seawall.core.errors import ConfigError
@@ -67,8 +68,8 @@ class BaseQueue(Configurable[QueueSettings]):
     def retry_dead(self, id: str | None = None, **who: Unpack[JoinedKeywords]) -> int:
         """Run the dead job `id`, or every dead job, again with new attempts. Returns how many."""
         if id is not None:
-            state = run_joined(self.store, actions.apply_to_job, "retry", self.name, id, **who)
-            return int(state is not None)
+            retry = partial(actions.apply_to_job, only=JobState.DEAD)
+            return int(run_joined(self.store, retry, "retry", self.name, id, **who) is not None)
         if who.pop("if_revision", None) is not None:
             raise ConfigError("if_revision needs the id of a job")
         return run_joined(self.store, actions.retry_dead, self.name, **who)

@@ -95,6 +95,18 @@ class Job(Generic[R_co]):
         """Like `cancel`, for a coroutine."""
         return await wait(self._joined(self._cancel, **who))
 
+    def retry(self, **who: Unpack[JoinedKeywords]) -> bool:
+        """Run a dead job again with new attempts, or make a delayed job due now.
+
+        A delayed job keeps its attempts and its place in an ordered partition. Returns false for a
+        job in any other state.
+        """
+        return block(self._joined(self._retry, **who))
+
+    async def retry_async(self, **who: Unpack[JoinedKeywords]) -> bool:
+        """Like `retry`, for a coroutine."""
+        return await wait(self._joined(self._retry, **who))
+
     def delete(self, **who: Unpack[JoinedKeywords]) -> bool:
         """Delete the job with its arguments, result and error. Returns false if there is none.
 
@@ -116,6 +128,10 @@ class Job(Generic[R_co]):
         if cancelled:
             after_commit(store, partial(self.queue.emit, JobCancelled, self.id, task))
         return cancelled
+
+    def _retry(self, who: ActionKeywords, store: SqlStore) -> bool:
+        self._record(store)
+        return actions.apply_to_job(store, "retry", self.queue.name, self.id, **who) is not None
 
     def _delete(self, who: ActionKeywords, store: SqlStore) -> bool:
         return actions.apply_to_job(store, "delete", self.queue.name, self.id, **who) is not None

@@ -19,7 +19,7 @@ from seawall.work.storage.sweeps import SWEEP_SIZE
 
 # The states are written so that no planner prefers their indexes to that of the id.
 _APPLIES = {
-    "retry": "state || '' = 'dead'",
+    "retry": "state || '' IN ('dead', 'delayed')",
     "cancel": "state || '' IN ('ready', 'delayed') OR state || '' = 'running' AND cancelling = 0",
     "delete": "state <> 'running'",
 }
@@ -35,9 +35,20 @@ _BY_STATE = f"""SELECT queue AS name, id FROM {{jobs}} WHERE %s <= :until
     LIMIT {SWEEP_SIZE} {{skip_locked}}"""
 
 _CHOSEN = f"WITH chosen AS MATERIALIZED ({audit_sql.RECORDED})"
-_RETRY = f"""{_CHOSEN} UPDATE {{jobs}} SET state = 'ready', rank = -priority, run_at = {{now}},
-        attempts = 0, transient_failures = 0, deferrals = 0, finished_at = NULL, expires_at = NULL,
-        worker = NULL, retry_until = NULL, progress = NULL
+_RESET_IF_DEAD = ", ".join(
+    f"{column} = CASE WHEN state = 'dead' THEN {value} ELSE {column} END"
+    for value, columns in (
+        ("-priority", ["rank"]),
+        ("0", ["attempts", "transient_failures", "deferrals"]),
+        ("NULL", ["expires_at", "worker", "retry_until", "progress"]),
+    )
+    for column in columns
+)
+# A delayed job only becomes due. It keeps its attempts, and its place in an ordered partition. A
+# worker makes a new debounced job ready, once the job before it has ended.
+_RETRY = f"""{_CHOSEN} UPDATE {{jobs}} SET run_at = {{now}}, finished_at = NULL, {_RESET_IF_DEAD},
+        state = CASE WHEN state = 'delayed' AND debounce_key IS NOT NULL AND fence = 0
+            THEN state ELSE 'ready' END
     WHERE id {{in chosen}} RETURNING id, state"""
 _CANCEL = f"""{_CHOSEN} UPDATE {{jobs}} SET cancelling = 1,
         state = CASE WHEN state = 'running' THEN state ELSE 'cancelled' END,
@@ -77,13 +88,16 @@ def apply(
     queue: str | None,
     wanted: Sequence[tuple[str, str | None]],
     actor: Actor,
+    only: JobState | None = None,
 ) -> dict[str, str]:
     """Applies `action` to each job, given by id and revision, in one transaction.
 
-    Returns the state of each job that it changed, by id. A `queue` leaves other queues' jobs alone.
+    Returns the state of each job that it changed, by id. A `queue` leaves other queues' jobs alone,
+    and `only` those in other states.
     """
     values = {"wanted": wanted, "queue": queue}
-    return _change(store, action, _BY_ID % _APPLIES[action], values, actor)
+    applies = _APPLIES[action] if only is None else f"state || '' = '{only}'"
+    return _change(store, action, _BY_ID % applies, values, actor)
 
 
 def apply_to_state(store: SqlStore, action: str, queue: str, state: JobState, actor: Actor) -> int:

@@ -7,22 +7,21 @@ block.
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, TypedDict, Unpack
+from typing import Any, NamedTuple, Unpack
 
 from seawall.core.durations import SECOND
 from seawall.core.settings import Choice
 from seawall.stores.base import TIMEOUT, Store
 from seawall.stores.sql import SqlStore, require_durable
 from seawall.work import paging
-from seawall.work.ids import NAME, Id, check_id
-from seawall.work.paging import Page, Position, Section, Time
+from seawall.work.ids import NAME
+from seawall.work.paging import Page, Position, Section
 from seawall.work.payloads import decode
+from seawall.work.search_conditions import CheckedConditions, SharedConditions
 from seawall.work.storage import job_search, plans, run_search
 from seawall.work.storage.run_search import RunScans
 from seawall.work.storage.scans import Row, Scan
 from seawall.work.storage.schema import RUNS, is_used
-from seawall.work.stored_errors import ErrorCondition
-from seawall.work.text_condition import TextCondition
 from seawall.work.workflow import journal
 from seawall.work.workflow.actions import while_in
 from seawall.work.workflow.entries import RunStatus
@@ -57,41 +56,26 @@ class RunSummary:
     revision: str = ""
 
 
-class RunConditions(TypedDict, total=False):
-    """What a run must have to be found. `None` is the same as no condition."""
+class RunConditions(SharedConditions, total=False):
+    """What a run must have to be found. Its data, for `text`, is its id, its input and its tags.
 
-    #: This is the only condition that also finds the items of fan-outs.
-    id: Id | None
+    `id` is the only condition that also finds the items of fan-outs.
+    """
+
     #: One status, or any of several.
     status: RunStatus | str | Iterable[RunStatus | str] | None
     #: All of these.
     tags: Tags | None
-    partition: Id | None
-    #: A part of the id, the input, a tag's value, the partition or an error, in any case.
-    text: str | None
-    #: A part of the text of one of the run's `errors`, in any case.
-    error: str | None
-    #: The name of the class of one of them.
-    error_type: str | None
-    #: When the run was started.
-    since: Time | None
-    until: Time | None
 
 
 class RunSearch:
     """A search whose conditions have been checked."""
 
     def __init__(self, store: Store, workflow: str | None, conditions: RunConditions) -> None:
-        paging.check_names(conditions, RunConditions.__annotations__)
+        self._shared = CheckedConditions.of(conditions, RunConditions.__annotations__)
         self.store, self._workflow = require_durable(store, "a workflow"), workflow
-        id, partition = conditions.get("id"), conditions.get("partition")
-        self._id = None if id is None else check_id("id", id)
-        self._partition = None if partition is None else check_id("partition", partition)
         self._statuses = paging.check_choices("status", conditions.get("status"), RunStatus)
         self._tags = check_tags(conditions.get("tags"))
-        self._error = ErrorCondition.checked(conditions.get("error"), conditions.get("error_type"))
-        self._text = TextCondition.checked(conditions.get("text"))
-        self._period = paging.check_period(conditions.get("since"), conditions.get("until"))
 
     def summaries(
         self, limit: int, cursor: str | None, max_scanned: int | None
@@ -105,17 +89,17 @@ class RunSearch:
 
     def _scans(self) -> list[Scan]:
         store, statuses = self.store, self._statuses
-        has_text = self._text is not None
+        has_text = self._shared.text is not None
         scans = RunScans(
             self._tags,
-            self._period,
-            with_errors=has_text or self._error is not None,
-            with_partition=has_text or self._partition is not None,
+            self._shared.period,
+            with_errors=self._shared.reads_errors,
+            with_partition=has_text or self._shared.partition is not None,
             with_data=has_text,
         )
         names = workflow_names(store, self._workflow) if statuses else []
-        if self._id is not None:
-            return [scans.with_job(journal.job_of(name, self._id)) for name in names]
+        if self._shared.id is not None:
+            return [scans.with_job(journal.job_of(name, self._shared.id)) for name in names]
         is_any = len(statuses) == len(RunStatus)
         return [
             scan
@@ -128,9 +112,12 @@ class RunSearch:
         return (
             status in self._statuses
             and values == list(self._tags.values())
-            and self._partition in (None, partition)
-            and (self._error is None or self._error.fits_any(journal.decode_list(errors)))
-            and (self._text is None or self._text.fits_any(*_searched_values(row)))
+            and self._shared.partition in (None, partition)
+            and (
+                self._shared.error is None
+                or self._shared.error.fits_any(journal.decode_list(errors))
+            )
+            and (self._shared.text is None or self._shared.text.fits_any(*_searched_values(row)))
         )
 
 

@@ -18,12 +18,13 @@ import {
 import { actionsCard } from "./audit.js";
 import { JOBS, jobBadge, progressOf } from "./jobs.js";
 
-function jobButtons({ id, queue, task, revision, actions }) {
+function jobButtons({ id, queue, task, revision, actions, state }) {
   function button(name) {
     const { effect, isDestructive } = JOBS.actions[name];
     const request = { path: `actions/job/${name}`, body: { queue, id, ifRevision: revision } };
     const done = name === "delete" ? () => location.replace(addressOf("jobs", { queue })) : null;
-    return actionButton(`${sentence(name)} job`, `${id} (${task})`, {
+    const verb = name === "retry" && state === "delayed" ? "Run now" : `${sentence(name)} job`;
+    return actionButton(verb, `${id} (${task})`, {
       effect,
       isDestructive,
       done,

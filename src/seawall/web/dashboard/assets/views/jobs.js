@@ -30,7 +30,10 @@ export const JOBS = {
   noun: "job",
   path: "jobs",
   actions: {
-    retry: jobAction("retry", "A job that is retried runs again, with a new set of attempts."),
+    retry: jobAction(
+      "retry",
+      "A dead job runs again, with a new set of attempts. A delayed job runs now.",
+    ),
     cancel: jobAction("cancel", "A job that is cancelled is not started again.", true),
     delete: jobAction(
       "delete",
