@@ -70,7 +70,7 @@ def slow(kind):
 @on("postgres", slow("sqlite"), slow("sqlite file"))
 def test_the_projects_suite_passes_and_leaves_nothing(project):
     # Real commits are slow on PostgreSQL. The next test runs all of those.
-    quick = "not commits or starts_empty or join_atomic or its_transaction"
+    quick = "not commits or starts_empty or join_atomic or its_transaction or joins_atomic_wait"
     project.run(*PYTEST, *["-k", quick] * project.url.startswith("postgres"))
     project.assert_untouched()
 

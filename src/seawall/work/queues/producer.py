@@ -21,7 +21,7 @@ from seawall.core.settings import Instance
 from seawall.core.waits import Park, Signal, Sleep, Steps, ready
 from seawall.election import LeadershipLost, Term
 from seawall.stores import leases
-from seawall.stores.adapters import adapt
+from seawall.stores.adapters import Adapter, adapt
 from seawall.stores.base import TIMEOUT
 from seawall.stores.caller_transaction import (
     OnConnection,
@@ -173,10 +173,14 @@ class Producer:
             for job, task in added:
                 self.queue.emit(JobEnqueued, job, task)
 
+        def emit_at_commit(adapter: Adapter) -> Steps[None]:
+            adapter.after_commit(emit)
+            return ready(None)
+
         if conn is None or self._store.ignores_conn or not adapt(conn).reports_commits:
             emit()
         else:
-            yield OnConnection(self._store, conn, lambda adapter: ready(adapter.after_commit(emit)))
+            yield OnConnection(self._store, conn, emit_at_commit)
 
     def _collect(self, new: Iterable[NewJob]) -> list[NewJob]:
         """Return the jobs as a list. Raises if they are too many or too large."""
