@@ -120,6 +120,8 @@ class Append(NamedTuple):
     taken: Sequence[int] = ()
     messages: Sequence[NewMessage] = ()
     children: Sequence[NewRun] = ()
+    #: False for an item of a fan-out, which saves a write.
+    takes_signals: bool = True
 
 
 class Written(NamedTuple):
@@ -188,9 +190,9 @@ _ACCEPT = (
         ended_at = CASE WHEN c.standing IN ('completed', 'compensated') AND parent IS NULL
             THEN coalesce(ended_at, {now}) END
     FROM {each changes(run TEXT, base BIGINT, claim BIGINT, next BIGINT, standing TEXT, at BIGINT,
-        limit_at BIGINT, asked TEXT, wrong TEXT, seen BIGINT)} AS c
+        limit_at BIGINT, asked TEXT, wrong TEXT, seen BIGINT, reserved BIGINT)} AS c
     WHERE job = c.run AND job {unlocked free} AND length = c.base AND %s
-    AND (c.seen IS NULL OR writer = :reserver AND c.seen = (SELECT count(*)
+    AND (c.reserved = 0 OR writer = :reserver) AND (c.seen IS NULL OR c.seen = (SELECT count(*)
         FROM {messages} AS m WHERE m.job = c.run AND taken_at IS NULL AND kind <> 'report'))
     RETURNING job"""
 )
@@ -355,11 +357,12 @@ def _write(
     checkpoints = [
         (s.job, CHECKPOINT, s.length, it.checkpoint) for s, it in summaries if it.checkpoint
     ]
+    reserved = {s.job for s, it in summaries if it.seen is not None and it.takes_signals}
     values = {
         "writer": (token := os.urandom(8).hex()),
         "reserver": f"-{token}",
         "wanted": [(s.job,) for s, _ in summaries],
-        "changes": [(*s, it.seen) for s, it in summaries],
+        "changes": [(*s, it.seen, int(s.job in reserved)) for s, it in summaries],
         "pages": [(s.job, s.base, s.at, it.entries) for s, it in summaries if it.entries],
         "checkpoints": checkpoints,
         **more,
@@ -367,11 +370,11 @@ def _write(
     script = [accept, _APPEND, *[_CHECKPOINT] * bool(checkpoints), *job_updates]
     script += _exchange_messages(appends, values)
     statements: list[Statement] = [(sql, values) for sql in script]
-    if counted := [(s.job,) for s, it in summaries if it.seen is not None]:
-        statements.insert(0, (_RESERVE, {"wanted": counted, "reserver": values["reserver"]}))
+    if reserved:
+        statements.insert(0, (_RESERVE, {**values, "wanted": [(job,) for job in reserved]}))
 
     def result(results: list[Rows]) -> Written:
-        rows = dict(zip(script, results[bool(counted) :], strict=False))
+        rows = dict(zip(script, results[bool(reserved) :], strict=False))
         unannounced = {job for job, is_announced in rows.get(_SEND, ()) if not is_announced}
         return Written({job for (job,) in rows[accept]}, unannounced)
 

@@ -360,6 +360,8 @@ class Scheduler(Runner):
         plan = self._plan.for_run(decision.state)
         sent = outbox.collect(plan, self._name, run.agents.run_id, decision)
         append = journal.with_messages(append, inbox, sent)
+        if decision.state.is_item:
+            append = append._replace(takes_signals=False)
         batch.size += size_of(*[each.data for each in append.messages])
         batch.size += size_of(*[each.entries for each in append.children])
         return append
