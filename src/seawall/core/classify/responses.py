@@ -4,7 +4,7 @@ Most HTTP clients return a 503 as an ordinary result. Policies use these functio
 result as a failure.
 """
 
-from seawall.core.classify.classification import NEITHER, for_status
+from seawall.core.classify.classification import NEITHER, Classification, for_status
 
 
 def response_status(result: object) -> int | None:
@@ -15,20 +15,24 @@ def response_status(result: object) -> int | None:
         status = getattr(result, "status_code", None) or getattr(result, "status", None)
     except Exception:
         return None
-    return (for_status(status, remote=True) or NEITHER).status
+    return _meaning_of(status).status
 
 
 def is_transient_status(status: int | None) -> bool:
     """Whether `status` is 408, 425, 429 or 5xx."""
-    return (for_status(status, remote=True) or NEITHER).transient
+    return _meaning_of(status).transient
 
 
 def is_definite_status(status: int | None) -> bool:
     """Whether a server that answers with `status` has declined the request and changed nothing."""
-    return (for_status(status, remote=True) or NEITHER).definite
+    return _meaning_of(status).no_effect
 
 
 def is_overload_status(status: int | None) -> bool:
     """Whether `status` reports a timeout or throttling."""
-    meaning = for_status(status, remote=True) or NEITHER
+    meaning = _meaning_of(status)
     return meaning.timeout or meaning.throttled
+
+
+def _meaning_of(status: object) -> Classification:
+    return for_status(status, remote=True) or NEITHER
