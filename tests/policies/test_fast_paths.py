@@ -8,6 +8,7 @@ import contextvars
 import gc
 import sys
 import types
+from concurrent.futures import Future
 from contextlib import suppress
 from pathlib import Path
 
@@ -23,8 +24,9 @@ COUNTED = tuple(str(Path(seawall.__file__).parent / it) for it in ("policies", "
 
 
 @pytest.fixture(autouse=True)
-def on_its_own():
+def on_its_own(caplog):
     """Hides the hung threads and the listeners of earlier tests, which switch fast paths off."""
+    caplog.set_level("ERROR", "seawall")
     abandoned.NEEDS_STATE.clear()
     abandoned.RUNNING.clear()
     with unlisted.hidden():
@@ -104,16 +106,17 @@ SUCCESSES = {
     "bulkhead's key": (lambda c: Bulkhead("h").for_key("k"), 2),
     "adaptive bulkhead": (lambda c: seawall.AdaptiveBulkhead("a", clock=c), 12),
     "limiter": (limiter, 1),
-    "limiter with a bucket": (lambda c: limiter(c, algorithm="token_bucket"), 3),
+    "limiter with a bucket": (lambda c: limiter(c, algorithm="token_bucket"), 2),
     "limiter with a weight": (lambda c: limiter(c).weighted(lambda: 1), 7),
     "limiter that settles": (lambda c: limiter(c).weighted(2, actual=lambda _: 1), 13),
     "limiter's key": (lambda c: among_other_keys(limiter(c)), 21),
     "semaphore's key": (lambda c: limiter(c, algorithm="semaphore").for_key("k"), 23),
     "two limiters": (lambda c: Pipeline(limiter(c), limiter(c)), 19),
-    "two limiters' keys": (lambda c: Pipeline(limiter(c).for_key("k"), limiter(c)), 48),
+    "two limiters' keys": (lambda c: Pipeline(limiter(c).for_key("k"), limiter(c)), 46),
     "two limiters apart": (lambda c: two_apart(limiter(c), limiter(c).weighted(2)), 15),
     "time limiter": (lambda c: TimeLimiter("t", clock=c, inline=True), 7),
     "retry": (lambda c: Retry("r"), 0),
+    "retry inside a fallback": (lambda c: Pipeline(Retry("r"), fallback=lambda error: None), 2),
     "retry with a budget": (lambda c: Retry("r", budget=seawall.RetryBudget("b")), 16),
     "retry with a predicate": (lambda c: Retry("r", result_predicate=bool), 10),
     "chaos that is off": (lambda c: seawall.Chaos("c"), 1),
@@ -123,12 +126,16 @@ SUCCESSES = {
 FAILURES = {
     "breaker": (lambda c: long_window(c, initial_state="METRICS_ONLY"), 27),
     "breaker that ignores it": (lambda c: breaker(c, ignore_exceptions=OSError), 6),
-    "breaker that is open": (breaker, 16),
+    "breaker that is open": (breaker, 15),
     "bulkhead": (lambda c: Bulkhead("h"), 5),
-    "bulkhead that is full": (lambda c: Bulkhead("h", max_concurrent_calls=0), 16),
+    "bulkhead that is full": (lambda c: Bulkhead("h", max_concurrent_calls=0), 9),
     "limiter": (lambda c: limiter(c).weighted(1), 7),
-    "limiter that is spent": (lambda c: limiter(c, limit_for_period=1), 31),
-    "retry": (lambda c: Retry("r", clock=c), 89),
+    "limiter that is spent": (lambda c: limiter(c, limit_for_period=1), 18),
+    "retry of a rejection": (
+        lambda c: Pipeline(Retry("r", clock=c), Bulkhead("h", max_concurrent_calls=0)),
+        84,
+    ),
+    "retry": (lambda c: Retry("r", clock=c), 80),
 }
 
 
@@ -188,6 +195,12 @@ def wait_for_a_new_key(policy, number):
     policy.clock.advance("2h")
 
 
+def beside_abandoned_work(policy, number):
+    abandoned.abandon(work := Future())
+    policy.call(int)
+    work.cancel()
+
+
 # How to build each policy, and how to use it for the numberth time.
 USES = {
     "disabled breaker": (lambda c: breaker(c, initial_state="DISABLED"), lambda it, _: fail(it)),
@@ -201,6 +214,7 @@ USES = {
     ),
     "keys that reserved": (lambda c: waits(c, "atomic"), wait_for_a_new_key),
     "keys that queued": (lambda c: waits(c, "semaphore"), wait_for_a_new_key),
+    "retries beside abandoned work": (lambda c: Retry("r"), beside_abandoned_work),
     "retries with a budget": (
         lambda c: Retry("r", clock=c, budget=seawall.RetryBudget("b")),
         lambda it, _: it.call(int),

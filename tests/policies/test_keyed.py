@@ -487,6 +487,9 @@ class TestHabitsFromOtherLibraries:
         assert 120 <= script.calls <= 121
         with pytest.raises(seawall.ConfigError, match="needs max_total_duration"):
             seawall.Retry("api", max_attempts=None)
+        with pytest.raises(seawall.ConfigError, match="needs max_total_duration"):
+            seawall.Retry("api").update(max_attempts=None)
+        retry.update(max_attempts=None)
 
     def test_settings_for_a_named_decorator_point_to_the_class(self):
         with pytest.raises(TypeError, match=r'@seawall.Retry\("name", max_attempts=...\)'):

@@ -2,6 +2,7 @@ import asyncio
 import logging
 import sqlite3
 from datetime import timedelta
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
@@ -196,6 +197,29 @@ def test_a_rejection_is_retried_no_sooner_than_it_asks(retry, mode, clock, asked
     assert clock.sleeps == sleeps
 
 
+def asking(seconds):
+    return seawall.RequestNotPermitted(retry_after=seconds)
+
+
+@pytest.mark.parametrize(
+    ("outcome", "retry_after", "sleeps"),
+    [
+        (
+            ExceptionGroup("", [asking(7), asking(3), seawall.CallNotPermitted(retry_after=9)]),
+            None,
+            [7],
+        ),
+        (asking(7), lambda error: 30, [7]),
+        (SimpleNamespace(headers={"Server": "nginx"}), None, [0.5]),
+    ],
+    ids=["group", "rejection", "response"],
+)
+def test_which_request_to_wait_counts(retry, clock, caplog, outcome, retry_after, sleeps):
+    retry(result_predicate=bool, retry_after=retry_after).call(Script(outcome, None))
+
+    assert (clock.sleeps, caplog.messages) == (sleeps, [])
+
+
 def test_no_wait_starts_that_would_pass_the_deadline(retry, mode, clock):
     limiter = seawall.TimeLimiter("t", timeout_duration=2, clock=clock)
 
@@ -284,6 +308,8 @@ def test_a_block_can_offer_a_result(retry, mode):
     each_attempt(retry(result_predicate="bad".__eq__), mode, lambda at: at.set_result(script()))
 
     assert script.calls == 2
+    each_attempt(retry(result_predicate=lambda result: True), mode, lambda attempt: script())
+    assert script.calls == 3
 
 
 def test_nested_blocks_count_their_own_attempts(retry):

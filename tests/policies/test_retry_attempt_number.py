@@ -11,6 +11,7 @@ import seawall
 from seawall import Pipeline, Retry, TimeLimiter, current_attempt
 from seawall.core.abandoned import NEEDS_STATE
 from seawall.core.attempt_number import AttemptNumber
+from tests.support.calls import Script
 
 
 def failing_twice(seen):
@@ -38,6 +39,36 @@ def test_a_function_reads_the_number_of_its_attempt(mode, clock, inner):
 
     assert seen == [1, 2, 3] * 3
     assert current_attempt() == 1
+
+
+@pytest.mark.parametrize("form", ["function", "block"])
+def test_an_interrupt_ends_the_number(mode, clock, form):
+    retry = Retry("r", clock=clock, retry_exceptions=BaseException)
+    script = Script(ConnectionError(), SystemExit(), "ok")
+
+    with pytest.raises(SystemExit):
+        if form == "function":
+            mode.call(retry, script)
+        for attempt in retry:
+            with attempt:
+                script()
+
+    assert current_attempt() == 1
+
+
+def test_an_inner_retry_of_a_coroutine_starts_at_one(clock):
+    inner = Retry("inner", clock=clock)
+
+    async def number():
+        return current_attempt()
+
+    @Retry("outer", clock=clock)
+    async def outer():
+        if await inner.call_async(number) == current_attempt():
+            raise ConnectionError
+        return current_attempt()
+
+    assert asyncio.run(outer()) == 2
 
 
 def test_an_inner_retry_has_its_own_numbers(clock):
@@ -131,6 +162,16 @@ def test_retries_are_logged_with_fields_and_without_the_text_of_errors(mode, clo
             "ConnectionError",
         )
         assert "secret" not in repr(vars(record))
+
+
+def test_a_block_with_a_bad_result_is_logged_without_a_function_or_an_error(clock, caplog):
+    for attempt in Retry("r", clock=clock, max_attempts=1, result_predicate=bool):
+        with attempt:
+            attempt.set_result("busy")
+
+    [record] = caplog.records
+    assert record.message == "retry 'r' gave up on a bad result at attempt 1: no attempts are left"
+    assert not {"function", "error_type"} & vars(record).keys()
 
 
 def test_a_field_of_the_applications_record_factory_is_kept(clock, caplog):

@@ -36,6 +36,10 @@ def attempts_at(retry, error):
     return script.calls
 
 
+class NotFound(Exception):
+    status_code = 404
+
+
 class TestErrors:
     @pytest.mark.parametrize("client", ["openai", "anthropic", "boto3", "requests", "aiohttp"])
     def test_a_definite_answer_is_final_and_a_requested_wait_is_kept(self, retry, clock, client):
@@ -61,6 +65,8 @@ class TestErrors:
             ([OSError(), KeyError()], {"ignore_exceptions": KeyError}, 3),
             ([KeyError(), KeyError()], {"ignore_exceptions": KeyError}, 1),
             ([seawall.CallNotPermitted()], {}, 1),
+            ([seawall.CallNotPermitted(), NotFound()], {}, 1),
+            ([OSError(), NotFound()], {}, 3),
         ],
     )
     def test_a_group_is_judged_by_its_leaves(self, clock, leaves, settings, attempts):

@@ -1,12 +1,28 @@
 """What the codes and messages mean that a test cannot easily get from a real server."""
 
-from types import SimpleNamespace
+import errno
+from types import FunctionType, SimpleNamespace
 
+import aiohttp
+import botocore.exceptions
+import celery.exceptions
+import django.core.exceptions
+import django.http
+import fastapi.exceptions
+import grpc
+import h2.exceptions
+import httpx2
+import openai
 import psycopg
+import psycopg_pool
 import pytest
 import redis.exceptions
+import requests
+import sqlalchemy.exc
 import starlette.exceptions
+import urllib3
 
+import seawall
 from seawall.core import classify
 
 QUESTIONS = {
@@ -17,6 +33,7 @@ QUESTIONS = {
     "timeout": classify.is_timeout,
     "overload": classify.is_overload,
     "control_flow": classify.is_control_flow,
+    "malformed": classify.is_malformed_request,
 }
 
 
@@ -95,7 +112,155 @@ def test_an_unknown_error_or_its_response_may_carry_an_error_status(attribute, s
 
 def test_an_unknown_error_that_is_named_a_timeout_is_one_unless_its_cause_is_known():
     error = type("Slow", (type("GatewayTimeout", (Exception,), {}),), {})()
-    assert facts(error) == "timeout overload"
+    assert (facts(error), classify.may_still_be_running(error)) == ("timeout overload", True)
 
     error.__cause__ = ConnectionResetError()
     assert facts(error) == "transient network"
+
+
+def caused(error, cause):
+    error.__cause__ = cause
+    return error
+
+
+def raised_in(module, function, error):
+    """Returns `error`, with a traceback through a library's function."""
+
+    def fail(error):
+        raise error
+
+    with pytest.raises(type(error)):
+        FunctionType(fail.__code__.replace(co_name=function), {"__name__": module})(error)
+    return error
+
+
+def grpc_error(code, details):
+    return grpc.aio.AioRpcError(grpc.StatusCode[code], (), (), details)
+
+
+def stream_error(body):
+    return openai.APIError("", httpx2.Request("POST", "http://127.0.0.1/"), body=body)
+
+
+NO_CONNECTION = "failed to connect to all addresses"
+ODD_ERRORS = [
+    (OSError(errno.ENETUNREACH, ""), "transient network"),
+    (ValueError(), ""),
+    (raised_in("http.client", "putheader", ValueError()), "malformed"),
+    (raised_in("http.client", "putheader", KeyError()), ""),
+    (h2.exceptions.ProtocolError(), "malformed"),
+    (
+        raised_in("h2.connection", "receive_data", h2.exceptions.ProtocolError()),
+        "transient network",
+    ),
+    (requests.ConnectionError(caused(KeyError(), KeyError())), "transient network"),
+    (urllib3.exceptions.MaxRetryError(None, "", urllib3.exceptions.ResponseError("redirects")), ""),
+    (aiohttp.ClientResponseError(None, (), status=0), ""),
+    (grpc_error("INTERNAL", "Exception serializing request!"), "malformed"),
+    (grpc_error("ABORTED", "Exception serializing request!"), "transient"),
+    (grpc_error("ABORTED", NO_CONNECTION), "transient"),
+    (grpc_error("UNAVAILABLE", NO_CONNECTION), "transient network connect"),
+    (grpc_error("UNAVAILABLE", None), "transient network overload"),
+    (stream_error({"code": "server_error"}), "transient"),
+    (stream_error("text"), ""),
+    (requests.HTTPError(), ""),
+    (openai.APIError.__new__(openai.APIError), ""),
+    (psycopg.InterfaceError("the cursor has no result"), ""),
+    (psycopg_pool.PoolTimeout(), "transient timeout overload"),
+    (sqlalchemy.exc.StatementError("", "", None, KeyError()), ""),
+    (
+        sqlalchemy.exc.DBAPIError("", None, KeyError(), connection_invalidated=True),
+        "transient network",
+    ),
+    (caused(starlette.exceptions.HTTPException(799, ""), ConnectionResetError()), ""),
+]
+
+
+@pytest.mark.parametrize(("error", "expected"), ODD_ERRORS, ids=lambda it: type(it).__name__)
+def test_errors_that_are_rare_or_incomplete(error, expected, caplog):
+    assert (facts(error), caplog.messages) == (expected, [])
+
+
+@pytest.mark.parametrize(
+    ("error", "status"),
+    [
+        (fastapi.exceptions.RequestValidationError([]), 422),
+        (django.core.exceptions.BadRequest(), 400),
+        (django.core.exceptions.SuspiciousOperation(), 400),
+        (django.core.exceptions.PermissionDenied(), 403),
+        (django.http.Http404(), 404),
+    ],
+)
+def test_the_status_of_a_frameworks_error(error, status):
+    assert (classify.status_of(error), facts(error)) == (status, "definite")
+
+
+@pytest.mark.parametrize(
+    ("error", "never_sent"),
+    [
+        (raised_in("socket", "create_connection", PermissionError()), True),
+        (raised_in("asyncpg.connect_utils", "_connect", ConnectionRefusedError()), False),
+        (psycopg.OperationalError("connection failed"), False),
+        (seawall.BulkheadFull(), False),
+    ],
+)
+def test_only_a_first_request_that_found_no_connection_was_never_sent(error, never_sent):
+    assert classify.was_never_sent(error) is never_sent
+
+
+def test_a_wait_for_a_pool_has_started_nothing():
+    assert not classify.may_still_be_running(psycopg_pool.PoolTimeout())
+
+
+def aws_error(retries):
+    metadata = {"HTTPStatusCode": 404, "RetryAttempts": retries}
+    return botocore.exceptions.ClientError({"ResponseMetadata": metadata}, "GetItem")
+
+
+def after(error, earlier):
+    error.__context__ = earlier
+    return error
+
+
+def with_request(request):
+    (error := ConnectionRefusedError()).request = request
+    return error
+
+
+def with_status(status):
+    return type("ApiError", (Exception,), {"status_code": status})()
+
+
+DECLINED = seawall.PermanentError
+DOUBTS = [
+    (aws_error(retries=0), False),
+    (aws_error(retries=1), True),
+    (with_request(SimpleNamespace(headers={"x-stainless-retry-count": "1"})), True),
+    (with_request(SimpleNamespace(headers=None)), True),
+    (raised_in("sqlalchemy.orm.session", "flush", DECLINED()), False),
+    (type("Declined", (DECLINED,), {"__module__": "seawall.demo.shop"})(), False),
+    (after(DECLINED(), celery.exceptions.SoftTimeLimitExceeded()), True),
+    (after(ExceptionGroup("", [DECLINED(), DECLINED()]), with_status(500)), False),
+    (after(ExceptionGroup("", [DECLINED(), seawall.BulkheadFull()]), with_status(500)), True),
+]
+
+
+@pytest.mark.parametrize(("error", "doubt"), DOUBTS, ids=lambda it: type(it).__name__)
+def test_what_leaves_doubt_about_an_error_that_had_no_effect(error, doubt):
+    assert classify.may_have_taken_effect(error) is doubt
+
+
+@pytest.mark.parametrize(
+    ("module", "earlier", "doubt"),
+    [
+        ("urllib3.connection", TimeoutError, False),
+        ("asyncio.timeouts", TimeoutError, False),
+        ("shop.payments", TimeoutError, True),
+        ("urllib3.connection", requests.ReadTimeout, True),
+    ],
+)
+def test_a_standard_error_that_a_library_caught_itself_is_no_lost_reply(module, earlier, doubt):
+    names = {"__name__": module, "earlier": earlier}
+    exec("try: raise earlier\nexcept Exception as error: caught = error", names)
+
+    assert classify.may_have_taken_effect(after(ConnectionRefusedError(), names["caught"])) is doubt

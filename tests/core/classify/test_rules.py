@@ -2,7 +2,7 @@
 
 import subprocess
 import sys
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
 
 import pytest
 from hypothesis import given
@@ -149,6 +149,41 @@ def test_errors_that_are_hard_to_read_get_an_answer():
         answers = {question.__name__ for question in QUESTIONS if question(error)}
         assert answers == {"may_have_taken_effect"}
     assert classify.is_transient(deep)
+
+
+@pytest.mark.parametrize(("wrappers", "is_known"), [(31, True), (32, False)])
+def test_a_chain_of_causes_is_followed_for_32_errors(wrappers, is_known):
+    error = ConnectionError()
+    for _ in range(wrappers):
+        error = chained(KeyError(), cause=error)
+
+    assert classify.is_transient(error) is is_known
+
+
+def test_a_subgroup_that_occurs_twice_and_a_cycle_of_contexts_are_read_once():
+    shared = ExceptionGroup("", [refused := ConnectionRefusedError()])
+    refused.__context__ = earlier = KeyError()
+    earlier.__context__ = chained(ValueError(), context=earlier)
+
+    assert classify.leaves(ExceptionGroup("", [shared, shared])) == [refused]
+    assert not classify.may_have_taken_effect(refused)
+
+
+def test_no_rule_applies_to_a_group_itself():
+    group = type("Declined", (ExceptionGroup, PermanentError), {})("", [ConnectionError()])
+
+    assert classify.is_transient(group)
+
+
+def test_the_longest_wait_counts_from_now_and_is_found_behind_a_wrapper():
+    def asking(wait):
+        return chained(KeyError(), cause=type("Busy", (Exception,), {"retry_after": wait})())
+
+    soon = asking(datetime.now(UTC) + timedelta(hours=1))
+
+    assert classify.requested_wait(soon) == pytest.approx(3600, abs=600)
+    for waits in ([1, 2], [2, 1]):
+        assert classify.requested_wait(ExceptionGroup("", list(map(asking, waits)))) == 2
 
 
 def test_no_library_is_imported():

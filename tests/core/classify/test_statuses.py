@@ -1,6 +1,7 @@
 """What each HTTP status, gRPC code and request to wait means, at its edges."""
 
 import math
+import time
 from datetime import UTC, datetime, timedelta
 from types import SimpleNamespace
 
@@ -8,7 +9,7 @@ import pytest
 
 from seawall import Retry
 from seawall.core.classify.classification import for_status
-from seawall.core.classify.responses import response_status
+from seawall.core.classify.responses import is_overload_status, response_status
 from seawall.core.classify.retry_after import seconds_asked, wait_in_error, wait_in_headers
 from seawall.core.classify.sdk_rules import http_status_of_grpc
 from tests.support.calls import Script
@@ -29,6 +30,7 @@ def test_the_meaning_of_every_status():
     assert statuses("throttled") == {429, 503, 529}
     assert statuses("timeout") == {408, 504}
     assert statuses("lost_reply") == {502, 504}
+    assert set(filter(is_overload_status, range(600))) == {408, 429, 503, 504, 529}
     assert [for_status(it, remote=True) for it in (99, 600, "503", None)] == [None] * 4
 
 
@@ -72,13 +74,27 @@ def test_the_status_of_a_grpc_code(status, codes):
         *[(0, 0), (b" 2 ", 2), ("1.5", 1.5), ("250ms", 0.25), (timedelta(minutes=1), 60)],
         *[("Tue, 01 Jan 2030 12:00:05 GMT", 5), ("Tue Jan  1 12:00:05 2030", 5)],
         *[("Tue, 01 Jan 2030 13:00:05 +0100", 5), ("Tue, 01 Jan 2030 11:00:00 GMT", 0)],
-        *[(10**400, math.inf), ("9" * 400, math.inf)],
+        *[(10**400, math.inf), ("9" * 400, math.inf), (1e18, math.inf), (0.5, 0.5), (-0.5, None)],
+        *[
+            ("Tue, 01 Jan 2030 12:00:05".ljust(width) + "GMT", it)
+            for width, it in [(61, 5), (62, None)]
+        ],
         *[(-1, None), (math.nan, None), (True, None), ("soon", None), ("x" * 100, None)],
     ],
     ids=lambda value: str(value)[:32],
 )
 def test_the_forms_of_a_request_to_wait(value, seconds):
     assert seconds_asked(value, NOON) == seconds
+
+
+def test_a_date_without_a_zone_is_not_local_time(monkeypatch):
+    try:
+        with monkeypatch.context() as patch:
+            patch.setenv("TZ", "JST-9")
+            time.tzset()
+            assert seconds_asked("Tue Jan  1 12:00:05 2030", NOON) == 5
+    finally:
+        time.tzset()
 
 
 @pytest.mark.parametrize(
