@@ -82,13 +82,14 @@ class Rounds:
         (self.scheduler.prefetch if ahead else self.scheduler.take)(taken)
         return taken
 
-    def add(self, max_bytes=MAX_BYTES):
+    def add(self, max_bytes=MAX_BYTES, meanwhile=lambda: None):
         """The first half of a round: reads, and prepares `writes`. Returns the claims it ends."""
         self.writes, self.reads, self.journals = Batch(max_bytes), 0, []
         self.scheduler.add_reads(reads := Batch(max_bytes))
         self.may_be_large = reads.may_be_large
         if reads:
             reads.send(self)()
+        meanwhile()
         return self.scheduler.add_writes(self.writes)
 
     def read_batch(self, statements, **options):

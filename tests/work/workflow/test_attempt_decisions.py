@@ -1,6 +1,7 @@
 """The entries that start, end and retry one attempt. Their data is a stored format."""
 
 from types import SimpleNamespace
+from uuid import UUID, uuid5
 
 import pytest
 
@@ -177,6 +178,11 @@ def test_a_persons_retry_gives_a_whole_new_set_of_attempts(shop):
     story.decide()
 
     assert attempts_until_it_gives_up(story, "step ship", ValueError()) == 3
+    story.command(commands.retry, None), story.decide()
+    story.end("step ship", ConnectionError()), story.wake()
+    for last in ("step started ship", "step started ship", "run needs_attention"):
+        story.command(commands.revoke_claim, "w", True)
+        assert story.decide()[-1] == last
 
 
 def test_a_retrys_own_function_sees_a_timeout_and_its_fault_ends_the_retries(shop, caplog):
@@ -199,17 +205,14 @@ def test_a_retrys_own_function_sees_a_timeout_and_its_fault_ends_the_retries(sho
     assert "the retry of step 'flight' failed" in caplog.text
 
 
-@pytest.mark.parametrize(
-    ("result", "more"), [({1}, {"ran": True}), ("busy", {})], ids=["step", "undo"]
-)
-def test_a_fault_after_the_function_has_returned_leaves_doubt(shop, result, more):
-    retry = attempts(2, result_predicate=lambda result: result == "busy" and 1 / 0)
+@pytest.mark.parametrize(("subject", "more"), [("step", {"ran": True}), ("undo", {})])
+def test_a_fault_after_the_function_has_returned_leaves_doubt(shop, subject, more):
+    retry = attempts(2, result_predicate=lambda result: 1 / 0)
     story = Story(shop.workflow("flight", retry=retry, undo_retry=retry))
-    subject = "step" if more else "undo"
     if subject == "undo":
         story.end("step flight", NO)
 
-    entries = story.end(f"{subject} flight", result)
+    entries = story.end(f"{subject} flight")
 
     data = story.data(f"{subject} failed flight")
     assert {key: data[key] for key in data.keys() - {"error", "traceback"}} == {
@@ -219,16 +222,19 @@ def test_a_fault_after_the_function_has_returned_leaves_doubt(shop, result, more
     assert entries[1] == ("step gave_up flight" if more else "undo retrying flight")
 
 
-def test_the_supervisor_times_out_only_the_attempts_that_are_overdue(shop):
+@pytest.mark.parametrize("expired", [False, True])
+def test_the_supervisor_times_out_only_the_overdue_attempts_of_a_live_worker(shop, expired):
     shop.workflow()
     shop.step("short", group="g", complete_by=1)
     shop.step("long", group="g")
     story = Story(shop.trip)
+    assert story.state.due == SECOND
     story.clock.advance(1)
 
-    entries = story.command(commands.revoke_claim, "w", False)
+    entries = story.command(commands.revoke_claim, "w", expired)
 
-    assert entries == ["step timed_out short", "step lost long", "run recovered"]
+    short = "step lost short" if expired else "step timed_out short"
+    assert entries == [short, "step lost long", "run recovered"]
     assert story.data("run recovered")["stand_in"] is False
 
 
@@ -258,8 +264,19 @@ def test_a_step_that_lands_during_its_undo_is_undone_again_after_it(shop):
     assert story.decide() == []
     assert story.end("undo flight") == ["undo succeeded flight", "undo started flight"]
     second = story.agents["undo flight"].context
-    assert (first.result, second.result, first.key == second.key) == (None, "booked", False)
+    assert (first.result, second.result) == (None, "booked")
+    assert second.key == str(uuid5(UUID(NONCE), "undo:1:flight"))
     assert story.end("undo flight")[-1] == "run compensated"
+
+
+def test_an_undo_gets_a_result_that_came_late_but_before_it_began(shop):
+    story = Story(shop.workflow("flight", complete_by=10))
+    late = story.outcome("step flight", "booked")
+    story.decide(10, may_start=False)
+
+    story.command(commands.record_late_outcome, late, NONCE), story.decide()
+
+    assert story.agents["undo flight"].context.result == "booked"
 
 
 def test_an_undo_gets_the_result_of_the_attempt_that_it_is_for(shop):
@@ -278,6 +295,19 @@ def test_an_undo_gets_the_result_of_the_attempt_that_it_is_for(shop):
     story.decide()
 
     assert story.agents["undo flight"].context.result == "second"
+
+
+@pytest.mark.parametrize(("pivot", "status"), [(False, "compensated"), (True, "needs_attention")])
+def test_a_late_result_with_nothing_to_undo_leaves_its_run_as_it_ended(shop, pivot, status):
+    shop.workflow(complete_by=10)
+    shop.step("mail", undo=False, pivot=pivot)
+    story = Story(shop.trip)
+    late = story.outcome("step mail")
+    story.wake()
+
+    story.command(commands.record_late_outcome, late, NONCE)
+
+    assert (story.decide(), story.state.status) == ([], status)
 
 
 def test_an_undo_that_comes_back_late_is_not_repeated(shop):

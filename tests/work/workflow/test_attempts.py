@@ -162,6 +162,43 @@ def test_which_errors_are_the_steps_own_fault(stepped, is_ending, error, entry):
     assert (kinds(run)[2], "step_late" in kinds(run)) == (entry, False)
 
 
+def test_a_plain_function_that_raises_a_cancellation_late_may_have_acted(stepped):
+    stepped.workflow(complete_by=1)
+    stepped.step("flight", undo=False)
+    worker, run = started(stepped, "a")
+    worker.attempts[0].begin(stepped.clock)
+    worker.round(after=1)
+
+    worker.finish(error=asyncio.CancelledError())
+    worker.join()
+
+    assert kinds(run)[-1] == "step_late"
+
+
+def test_a_coroutine_that_somebody_else_cancels_has_failed(stepped):
+    stepped.wrap = coroutines
+    stepped.workflow("flight")
+    worker, run = started(stepped, "a")
+
+    worker.finish(error=asyncio.CancelledError())
+    worker.round()
+
+    assert kinds(run)[2] == "step_failed"
+
+
+def test_a_worker_that_is_full_of_abandoned_attempts_starts_no_further_step(stepped):
+    stepped.workflow("flight", "hotel", complete_by=1, max_abandoned_steps=1)
+    worker, _, run = started(stepped, "a", "b")
+    hung, slow = worker.attempts
+    hung.begin(stepped.clock)
+    worker.round(after=1)
+
+    worker.finish(slow)
+    worker.round()
+
+    assert (worker.running, kinds(run)[-1]) == (["a flight"], "step_succeeded")
+
+
 def test_a_retiring_worker_starts_no_further_step(stepped):
     stepped.workflow("flight", "hotel")
     worker, run = started(stepped, "a")
@@ -310,3 +347,16 @@ def test_the_log_names_the_function_and_the_item_that_failed(stepped, caplog):
         "workflow 'trip', run 'a': list of 'pay' failed with KeyError at attempt 1",
         "workflow 'trip', run 'a': step 'pay', item 0 failed with ValueError at attempt 1",
     ]
+
+
+def test_only_the_step_that_failed_is_logged(stepped, caplog):
+    stepped.workflow()
+    for name in ("flight", "hotel"):
+        stepped.step(name, group="g", undo=False)
+    worker, _ = started(stepped, "a")
+
+    worker.finish(error=seawall.Later(1)), worker.finish(error=KeyError())
+    worker.round()
+
+    [failure] = [each for each in caplog.messages if "failed" in each]
+    assert failure.endswith("step 'hotel' failed with KeyError at attempt 1, its last")

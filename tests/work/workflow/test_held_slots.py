@@ -93,10 +93,10 @@ def test_a_slot_is_held_only_if_a_limit_counts_the_run(stepped, partition, limit
 
 def test_a_held_slot_is_renewed_and_is_given_up_even_if_the_first_try_fails(stepped):
     worker, left = abandon_a_step(stepped, max_running=1), []
-    for seconds in (1.5, 0.5):
+    for seconds in (1.75, 0.25):
         worker.round(after=seconds)
         left += leases_left(stepped)
-    assert left == [6.5, 8]
+    assert left == [6.25, 8]
 
     worker.finish()
     worker.add()

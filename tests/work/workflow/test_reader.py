@@ -224,6 +224,22 @@ def test_another_worker_reads_the_parent_once_and_only_as_far_as_its_list(steppe
     assert [each.context.results for each in worker.attempts] == [{"first": "FIRST"}] * 2
 
 
+def test_each_fan_out_of_a_run_has_its_own_view_of_the_results(stepped):
+    stepped.workflow()
+    for name in ("pay", "mail"):
+        stepped.step(name, each=lambda ctx: [1])
+    worker, _ = started(stepped, "a")
+    for _ in range(2):
+        worker.step()
+        worker.start()
+    worker.step()
+    other = stepped.rounds(id="other")
+
+    other.start()
+
+    assert [(it.name, it.context.results) for it in other.attempts] == [("mail", {"pay": ["PAY"]})]
+
+
 def test_the_parents_whose_items_were_run_last_are_kept(stepped):
     worker = fan_out(stepped, *(f"{n:02}" for n in range(32)))
     worker.start(1)

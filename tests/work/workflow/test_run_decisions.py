@@ -8,8 +8,9 @@ import seawall
 from seawall.core.durations import MAX_DURATION, SECOND
 from seawall.work import RunConflict, StoredValueMismatch
 from seawall.work.conversion import Converter
-from seawall.work.workflow import commands, messages
+from seawall.work.workflow import commands, messages, outbox
 from seawall.work.workflow.messages import Message
+from seawall.work.workflow.records import record_of
 from tests.work.workflow.shop import attempts
 from tests.work.workflow.story import NONCE, Story
 
@@ -45,6 +46,7 @@ def test_a_run_wakes_for_the_first_of_its_start_its_timers_and_its_deadline(shop
     shop.workflow(deadline=50)
     for name, delay in (("b", 20), ("a", 10), ("c", 90)):
         shop.step(name, group="g", delay=delay)
+    shop.step("d", group="g", signal="paid")
     story, times = Story(shop.trip, delay=5 * SECOND), []
 
     while story.state.cause is None:
@@ -95,6 +97,40 @@ def test_the_deadline_does_not_undo_a_run_that_only_has_a_replaced_step_to_undo(
 
     assert (story.decide(after=10), story.wakes_at) == ([], 300)
     assert story.end("undo flight")[-1] == "run completed"
+
+
+def test_no_step_starts_in_the_decision_that_finds_the_deadline_passed(shop):
+    story = Story(shop.workflow("flight", "hotel", deadline=10))
+    story.clock.advance(10)
+
+    assert story.end("step flight")[1:] == ["run compensating", "undo started flight"]
+
+
+def test_a_pivot_with_an_undo_is_undone_even_if_it_is_in_doubt(shop):
+    shop.workflow(deadline=10)
+    shop.step("pay", pivot=True)
+    for wait, cause in (
+        (0, "step 'pay' failed: TimeoutError"),
+        (10, "the run passed its deadline"),
+    ):
+        story = Story(shop.trip)
+        story.clock.advance(wait)
+
+        assert story.end("step pay", TimeoutError())[-1] == "undo started pay"
+        assert story.state.cause.startswith(cause)
+
+
+def test_an_error_names_only_the_waits_that_failed(shop):
+    shop.workflow()
+    shop.step("pay", approval="ok", group="g")
+    shop.step("ship", signal="packed", group="g")
+    story = Story(shop.trip)
+    answer(story, "granted"), story.decide()
+
+    story.end("step pay", NO)
+
+    assert (story.state.trouble, story.state.awaiting) == ([f"step 'pay' {FAILED}"], [])
+    assert story.record().actions == []
 
 
 def test_the_deadline_does_not_undo_a_pivot_that_is_in_doubt(shop):
@@ -295,6 +331,29 @@ def test_a_failure_after_the_pivot_waits_for_the_running_steps_of_its_group(shop
     assert story.state.errors == [f"step 'ship' {FAILED}"]
 
 
+def test_two_groups_run_one_after_the_other(shop):
+    shop.workflow(undo_order=["x"])
+    for name, group in zip("xyz", "aab", strict=True):
+        shop.step(name, group=group)
+    story = Story(shop.trip)
+    assert story.first == ["step started x", "step started y"]
+    story.end("step x"), story.end("step y")
+
+    assert story.end("step z", NO)[-1] == "undo started x"
+    assert story.end("undo x")[1:] == ["undo started z"]
+
+
+def test_a_run_sleeps_only_until_its_start_delay_has_ended(shop):
+    delayed = Story(shop.workflow("flight"), delay=5 * SECOND)
+    assert delayed.record().sleeps_until == 5
+    pending = record_of("trip", "r", 1, delayed.plan.outline, Story(shop.trip).entries[:1])
+    assert (pending.status, pending.sleeps_until) == ("pending", None)
+
+    delayed.wake()
+
+    assert delayed.record().sleeps_until is None
+
+
 def test_the_options_of_a_step_are_undone_one_at_a_time_and_last_first(shop):
     shop.workflow()
     shop.step("train", instead_of=shop.step("flight"))
@@ -458,6 +517,9 @@ def test_a_child_obeys_its_parent_only_if_its_pivot_did_not_happen(shop, ending,
     story.end("step send", ending)
 
     assert story.data("run reported") == {"status": status, **more}
+    if ending is None:
+        [(_, _, report)] = outbox.collect(story.plan, "trip", "r", story.decision).messages
+        assert report.data == {"number": 0, "status": status, "seen": 7, "result": None, **more}
     assert story.state.cause == ("its parent is being undone: x" if ending is NO else None)
 
 

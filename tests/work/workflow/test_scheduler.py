@@ -94,6 +94,53 @@ def test_a_run_that_is_decided_anyway_is_not_checked(stepped):
     assert not worker.reads
 
 
+def test_an_attempt_that_ends_during_the_reads_is_written_in_the_same_round(stepped):
+    stepped.workflow("flight")
+    worker, _ = started(stepped, "a")
+
+    assert worker.add(meanwhile=worker.finish) == 1
+
+
+def test_a_step_whose_start_was_rejected_is_not_called(stepped):
+    run, worker = stepped.workflow("flight").start(), stepped.rounds()
+    worker.claim()
+    run.cancel()
+
+    worker.round()
+    assert worker.running == []
+    worker.round()
+
+    assert run.status == "compensated"
+
+
+def test_the_stores_time_is_estimated_from_the_last_claim_or_read(stepped):
+    stepped.workflow("flight", "hotel", "car")
+    worker, run = started(stepped, "a")
+    stepped.clock.wall = lambda: 6003 * SECOND
+
+    worker.step()
+    worker.scheduler.lost(worker.held[0])
+    worker.step()
+
+    assert [each.time for each in run.history() if each.kind == "step_succeeded"] == [6000, 6003]
+
+
+def test_a_wait_does_not_time_out_while_its_signal_may_be_among_the_unread(stepped):
+    stepped.workflow()
+    stepped.step("confirm", signal="paid", timeout=1)
+    stepped.step("ship", signal="packed")
+    worker, run = started(stepped, "a")
+    for name in ("packed", "paid"):
+        run.signal(name, "x" * 3000)
+    stepped.clock.advance(1)
+
+    for _ in range(2):
+        worker.claim()
+        worker.round(max_bytes=4000)
+
+    assert worker.running == ["a confirm"]
+
+
 def test_a_signal_for_a_step_beside_a_running_one_is_looked_for_every_25_ms(stepped):
     stepped.workflow()
     stepped.step("slow", group="g")
@@ -135,12 +182,14 @@ def test_a_timer_beside_a_running_step_fires_on_time(stepped):
     stepped.step("slow", group="g")
     stepped.step("remind", group="g", delay=0.2)
     worker, _ = started(stepped, "a")
-    worker.round(after=0.199)
-    assert (worker.running, due_in(worker)) == (["a slow"], 1)
+    stepped.clock.advance(0.199)
+    stepped.trip.start(id="b")
+    worker.start()
+    assert (worker.running, due_in(worker)) == (["a slow", "b slow"], 1)
 
     worker.round(after=0.001)
 
-    assert worker.running == ["a slow", "a remind"]
+    assert worker.running[2:] == ["a remind"]
 
 
 def test_a_claimed_runs_timer_fires_although_the_stores_manual_clock_stands_still(stepped):
@@ -149,9 +198,11 @@ def test_a_claimed_runs_timer_fires_although_the_stores_manual_clock_stands_stil
     stepped.step("remind", group="g", delay=0.2)
     stepped.clock.is_manual, stepped.clock.wall = True, lambda: SECOND
     worker, run = started(stepped, "a")
-    assert due_in(worker) == 5
+    worker.scheduler.lost(worker.held[0])
+    worker.round()
+    assert (worker.running, due_in(worker)) == (["a slow"], 5)
 
-    worker.round(after=0.3)
+    worker.round(after=0.2)
 
     assert worker.running == ["a slow", "a remind"]
     assert run.history()[-1].time == 1.2
@@ -174,14 +225,16 @@ def test_a_step_does_not_start_after_a_pause_as_long_as_the_lease(stepped, pause
     stepped.workflow("flight", lease="8s").start(id="a")
     worker = stepped.rounds()
     worker.claim()
+    stepped.clock.advance(1)
     worker.add()
-    stepped.clock.advance(pause)
+    stepped.clock.advance(pause - 1)
 
     worker.commit()
 
     assert worker.running == running
     worker.round()
     assert (worker.running, len(worker.journals)) == (["a flight"], int(not running))
+    assert not worker.writes
 
 
 def test_a_batch_is_bounded_in_bytes(stepped):
@@ -348,17 +401,30 @@ def limited(stepped):
     return record(limiter)
 
 
+def permits_of_a_claim(worker, used):
+    used.clear()
+    assert worker.scheduler.allowance(2, 2) == 2
+    worker.start()
+    worker.round()
+    return len(used)
+
+
 def test_a_run_that_is_woken_during_its_start_delay_takes_a_permit_to_begin(stepped, limited):
     run, worker = stepped.trip.start(delay=10), stepped.rounds()
     run.signal("paid")
-    for _ in range(2):
-        limited.clear()
-        assert worker.scheduler.allowance(1, 1) == 1
-        worker.start()
-        worker.round()
-        stepped.clock.advance(10)
+    assert permits_of_a_claim(worker, limited) <= 1
+    stepped.clock.advance(10)
 
-    assert (len(worker.running), len(limited)) == (1, 1)
+    assert (permits_of_a_claim(worker, limited), len(worker.running)) == (1, 1)
+
+
+def test_a_run_takes_a_permit_to_begin_and_none_to_go_on(stepped, limited):
+    run, worker = stepped.trip.start(), stepped.rounds()
+    assert permits_of_a_claim(worker, limited) == 1
+
+    run.signal("paid")
+
+    assert (permits_of_a_claim(worker, limited), len(worker.running)) == (0, 1)
 
 
 @pytest.mark.parametrize("is_closing", [False, True])
@@ -425,6 +491,37 @@ def test_a_run_that_was_claimed_ahead_waits_20_ms_for_a_slot(backlog):
     backlog.round(after=0.001)
 
     assert (backlog.running, len(backlog.held), due_in(backlog)) == (["b flight"], 1, 480)
+
+
+def test_a_run_that_is_handed_back_has_no_slot_to_pass_on(backlog):
+    backlog.claim(1, ahead=True)
+    backlog.clock.advance(0.005)
+    backlog.claim(1, ahead=True)
+    assert due_in(backlog) == 15
+
+    backlog.round(after=0.015)
+
+    assert (backlog.running, due_in(backlog)) == (["a flight", "b flight"], 5)
+
+
+def test_a_worker_that_holds_only_a_run_without_a_slot_just_waits_to_hand_it_back(backlog):
+    backlog.step()
+    backlog.clock.advance(1)
+    backlog.claim(1, ahead=True)
+    assert due_in(backlog) == 20
+
+    backlog.round()
+
+    assert (backlog.reads, bool(backlog.writes)) == (0, False)
+
+
+def test_no_more_runs_are_claimed_ahead_than_a_worker_has_slots(backlog):
+    backlog.claim(4, ahead=True)
+    backlog.finish()
+
+    backlog.add()
+
+    assert backlog.scheduler.slots_soon_free() == 0
 
 
 def test_no_more_runs_are_claimed_ahead_after_one_was_handed_back(backlog):

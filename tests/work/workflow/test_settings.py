@@ -5,6 +5,7 @@ import pytest
 from seawall import ConfigError
 from seawall.core.durations import DAY, SECOND
 from seawall.core.settings import declared
+from seawall.work import live_settings
 from seawall.work.schedules.settings import ScheduleKeywords, ScheduleSettings
 from seawall.work.workflow import list_runs, settings, step_settings
 from seawall.work.workflow.search import RunConditions, search_runs
@@ -72,6 +73,20 @@ def test_a_fan_out_may_have_10000_items_and_starts_max_running_of_them(
     for bad in (0, 10_001):
         with pytest.raises(ConfigError, match="max_running"):
             storeless.workflow().step(name="pay", each=len, max_running=bad)(len)
+
+
+def test_a_new_configuration_reaches_the_steps_and_the_retention_of_a_workflow_in_use(stepped):
+    before, trip = stepped.workflow("flight", name="unused"), stepped.workflow("flight")
+    worker, entries = stepped.rounds(), {"complete_by": 7, "retention": 9}
+    live_settings.publish(lambda kind, name: entries if kind == "workflow" else {})
+    try:
+        trip.start(), worker.start()
+        assert before.settings.retention == 9
+    finally:
+        live_settings.publish(None)
+
+    [times] = stepped.store.read("SELECT due - {now}, retention FROM {runs}, {plans}")
+    assert times == (7 * SECOND, 9 * SECOND)
 
 
 def test_a_workflow_has_at_most_500_steps(storeless):

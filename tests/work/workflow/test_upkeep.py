@@ -6,12 +6,13 @@ import pytest
 
 import seawall
 from seawall.core.durations import SECOND
-from seawall.work.storage import messages, run_deletion
+from seawall.work.storage import messages, plans, run_deletion
 from seawall.work.storage.schema import JOBS
 from seawall.work.workflow import service, supervisor
 from tests.support.calls import Script
 from tests.support.notifications import record_notifications
 from tests.work.workflow.rounds import started
+from tests.work.workflow.shop import kinds
 
 
 @pytest.fixture
@@ -54,9 +55,9 @@ def serve(shop):
     return upkeep, runner
 
 
-def lead(shop, election, seconds):
+def lead(shop, election, seconds, *workflows):
     """Has a new supervisor lead for `seconds`. Returns how often it reported progress."""
-    supervisor.Supervisor(shop.store, "me", [seawall.Workflow("x", shop.store), shop.trip], bool)
+    supervisor.Supervisor(shop.store, "me", workflows, bool)
     end, progress = shop.clock.now() + seconds * SECOND, Script(None)
 
     def sleep(seconds):
@@ -110,7 +111,10 @@ def test_a_worker_wakes_all_runs_whose_signals_were_sent_without_a_lock(stepped,
         stepped.store.batch(send.statements[:1] * count)
     notified = record_notifications(stepped.store)
 
-    serve(stepped)[0].maintain()
+    upkeep, runner = serve(stepped)
+    upkeep.add(stepped.workflow("flight", name="other"), runner, ())
+
+    upkeep.maintain()
 
     assert stepped.store.read("SELECT state FROM {jobs}") == [("ready",)]
     assert notified() == ["workflow:trip"] * 2
@@ -124,6 +128,31 @@ def test_a_worker_whose_runs_take_no_messages_does_not_look_for_any(stepped, ele
     serve(stepped)[0].maintain()
 
     assert find.calls == 0
+
+
+def test_a_worker_checks_and_declares_its_plans_only_once(stepped, election, monkeypatch):
+    stepped.workflow("flight")
+    upkeep, _ = serve(stepped)
+    upkeep.maintain()
+    for name in ("find_conflicts", "declare"):
+        monkeypatch.setattr(plans, name, Script(AssertionError(name)))
+
+    stepped.clock.advance(5)
+    upkeep.maintain()
+
+    assert plans.versions(stepped.store) == {stepped.trip.plan_version.row[:2]: (1, False)}
+
+
+def test_a_worker_does_not_take_back_a_run_that_one_of_its_workflows_holds(stepped, election):
+    stepped.workflow("flight")
+    _, held, lost = started(stepped, "held", "lost")
+    upkeep, runner = serve(stepped)
+    upkeep.add(stepped.trip, runner, ["workflow:trip:held"])
+    stepped.clock.advance(17)
+
+    upkeep.maintain()
+
+    assert [kinds(run)[-1] for run in (held, lost)] == ["step_started", "run_recovered"]
 
 
 def test_after_an_outage_workers_get_a_second_to_renew_their_leases(stepped, election, sweeps):
@@ -185,18 +214,21 @@ def test_the_supervisor_prunes_every_5_seconds_and_soon_again_if_there_is_more(
 
 def test_stranded_runs_are_reported_every_5_minutes(stepped, election, sweeps, monkeypatch, caplog):
     stepped.workflow("flight").start()
-    times = []
-    stepped.workflow(version=2).subscribe(lambda _: times.append(sweeps.times[-1]))
+    times, versions = [], [stepped.workflow(version=number) for number in (2, 3)]
+    for each in versions:
+        each.subscribe(lambda _: times.append(sweeps.times[-1]))
     monkeypatch.setattr(run_deletion, "prune", Script(False))
 
-    lead(stepped, election, 302)
+    lead(stepped, election, 302, seawall.Workflow("other", stepped.store), *versions)
 
     assert (times, len(caplog.messages)) == ([1, 301], 2)
 
 
 @pytest.mark.parametrize(("after", "count"), [(12.9, 0), (13, 1)])
 def test_a_stand_in_takes_back_a_step_that_is_3_seconds_overdue(stepped, caplog, after, count):
-    stepped.workflow("flight", complete_by=10)
+    stepped.workflow(complete_by=10)
+    for name in ("flight", "hotel"):
+        stepped.step(name, group="g")
     started(stepped, "a", id="slow")
     stepped.clock.advance(after)
     notified = record_notifications(stepped.store)

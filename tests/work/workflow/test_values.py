@@ -19,6 +19,7 @@ from tests.support.calls import Script
 from tests.work.workflow.story import NONCE, Story
 
 DAY = "0001-01-01"
+ITEM = {"id": "r", "step": "pay", "index": 0, "item": True, "past_pivot": False}
 
 
 @pytest.fixture
@@ -34,8 +35,7 @@ def fan_out(shop, value, **settings):
     shop.trip.step(name="pay", each=len, **settings)(len)
     parent = Story(shop.trip, value)
     scope = Scope(parent.plan, parent.state, "pay")
-    link = {"id": "r", "step": "pay", "index": 0, "item": True, "past_pivot": False}
-    return lambda item=1: Story(shop.trip, item, scope, parent=link).agents["step pay"]
+    return lambda item=1: Story(shop.trip, item, scope, parent=ITEM).agents["step pay"]
 
 
 @pytest.mark.parametrize(("size", "is_shared"), [(2**14, False), (2**14 + 1, True)])
@@ -73,14 +73,16 @@ def test_plain_values_are_copied_only_if_the_step_reads_them(shop, is_item, monk
     assert (agent.enter(), load.calls) == (True, 0)
 
 
-@pytest.mark.parametrize("typed", ["input", "signal", "item", "result", "child", "nothing"])
+@pytest.mark.parametrize("typed", ["input", "signal", "item", "result", "each", "child", "nothing"])
 def test_any_declared_type_has_the_stored_values_checked_before_a_step(shop, typed):
     child = shop.workflow(name="shipping")
     child.step(day if typed == "child" else len)
     types = {"input": {"input": date}, "signal": {"signals": {"go": date}}}
     trip = shop.workflow(**types.get(typed, {}))
     trip.step(name="first", signal="go")(day if typed == "result" else len)
-    trip.step(name="pay", each=len, item=date if typed == "item" else None)(len)
+    trip.step(name="pay", each=len, item=date if typed == "item" else None)(
+        day if typed == "each" else len
+    )
     trip.child(child), trip.child(trip)
 
     assert trip.plan_version.plan.has_typed_values is (typed != "nothing")
@@ -205,6 +207,34 @@ def test_a_step_can_be_the_function_of_another_and_keeps_its_types(shop):
         "<Step 'day'>",
         date.min,
     )
+
+
+def test_an_item_has_the_tick_of_its_parent(shop):
+    shop.workflow().step(name="pay", each=len)(len)
+    parent = Story(shop.trip, scheduled_for=0, tz="Asia/Tokyo")
+    scope = Scope(parent.plan, parent.state, "pay")
+
+    context = Story(shop.trip, 1, scope, parent=ITEM).agents["step pay"].context
+
+    assert context.scheduled_for.isoformat() == "1970-01-01T09:00:00+09:00"
+
+
+def test_an_item_with_no_undo_is_no_pivot(shop):
+    shop.workflow().step(name="pay", each=len)(len)
+    story = Story(shop.trip, parent=ITEM)
+
+    story.end("step pay", TimeoutError())
+
+    assert story.state.status == "compensated"
+
+
+def test_an_async_step_stays_async_as_the_undo_of_another(shop):
+    async def refund(ctx): ...
+
+    step = shop.workflow(name="refunds").step(refund)
+
+    assert shop.workflow().step(day).undo(step) is step
+    assert shop.trip.plan_version.plan.actions["undo", "day"].is_async
 
 
 def test_a_context_has_the_names_and_the_cause_of_its_undo(shop):
