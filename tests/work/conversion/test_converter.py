@@ -462,3 +462,56 @@ def test_the_users_classes_are_left_as_they_were():
     round_trip(Order, Order(ID))
 
     assert dict(vars(Line)) == before
+
+
+@dataclass
+class Tally:
+    seen: Any = field(default=None, compare=False)
+    total: int = field(init=False, default=0)
+
+
+def changed(value, **fields):
+    vars(value).update(fields)
+    return value
+
+
+@pytest.mark.parametrize(
+    ("annotation", "value", "message"),
+    [
+        (Tally, Tally(seen=ID), r"it\['seen'\] is of type UUID"),
+        (Tally, changed(Tally(), total=1), r"it\['total'\] would come back"),
+        (dict[UUID, Any], {ID: ID}, r"it\[0\] is of type UUID"),
+        (
+            stored_as(datetime, lambda it: f"{it:%F}", datetime.fromisoformat),
+            datetime(2030, 1, 2, 3),
+            "with another value",
+        ),
+        (stored_as(str, len, datetime.fromordinal), SECRET, "str, but would come back"),
+        (stored_as(str, len, lambda it: [it]), SECRET, "str, but would come back"),
+    ],
+    ids=range(6),
+)
+def test_a_part_that_equality_or_a_serializer_hides_is_not_lost(annotation, value, message):
+    with pytest.raises(InvalidPayload, match=message):
+        Converter(annotation).dump(value, "it")
+
+
+def test_a_field_is_left_out_only_if_it_is_none_by_default_and_was_not_set():
+    class Profile(BaseModel):
+        phone: str | None = None
+        note: str | None = Field(default_factory=lambda: None)
+        email: str | None = None
+
+    stored = Converter(Profile).dump(changed(Profile(), phone="1"), "it")
+
+    assert stored == {"phone": "1", "note": None}
+
+
+def test_a_typed_dict_with_a_pydantic_hook_of_its_own_keeps_it():
+    class Total(TypedDict):
+        amount: Decimal
+
+    Total.__get_pydantic_core_schema__ = hook = lambda source, handler: handler(dict[str, int])
+
+    assert round_trip(Total, {"amount": "1"}) == {"amount": 1}
+    assert Total.__get_pydantic_core_schema__ is hook

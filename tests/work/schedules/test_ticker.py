@@ -9,6 +9,7 @@ import seawall
 from seawall.core.clock import SYSTEM_CLOCK
 from seawall.core.durations import MILLISECOND, SECOND
 from seawall.core.outage import RETRY_INTERVAL
+from seawall.core.threads.background_loop import BackgroundLoop
 from seawall.testing import ManualClock
 from seawall.work.schedules import ticker
 from seawall.work.schedules.records import list_schedules
@@ -211,9 +212,62 @@ def test_the_thread_makes_a_pass_when_asked_and_ends_with_its_worker(store, sett
     passes.get(timeout=30)
 
     mine.close()
-    mine.join(SYSTEM_CLOCK.now() + 30 * SECOND)
 
+    thread.join(4)  # A thread that is only idle would end after five seconds.
     assert not thread.is_alive()
+
+
+def test_a_pass_is_not_asked_for_if_one_has_begun_since(world, monkeypatch):
+    mine = world.deploy(every="1h").ticker
+    monkeypatch.setattr(BackgroundLoop, "wake", wake := Script(None))
+
+    mine.wake_if_older(world.clock.now())
+    assert wake.calls == 0
+    mine.wake_if_older(world.clock.now() + 1)
+    assert wake.calls == 1
+
+
+def test_a_row_is_read_only_when_its_declaration_is_half_used_up(world):
+    release, rows = world.deploy(every="1h"), []
+    world.deploy(every="1h")
+    read = world.shifted.read_batch
+
+    def counting(statements, **options):
+        rows.append(len((results := read(statements, **options))[-1]))
+        return results
+
+    world.shifted.read_batch = counting
+    for seconds in (14.5, 0.5, 0):
+        world.clock.advance(seconds)
+        release.ticker._pass()
+
+    assert rows == [0, 1, 0]
+
+
+def test_an_outage_while_a_tick_is_stored_is_logged_as_one(world, caplog):
+    world.deploy(every="1h")
+    world.shifted.transaction = DOWN
+
+    world.advance("1h")
+
+    assert caplog.messages == ["schedules may be late, because it is down"]
+
+
+def test_resuming_a_schedule_that_is_not_paused_keeps_its_overdue_tick(world):
+    schedule = world.deploy(every="1h").schedule
+    world.clock.advance("1h")
+
+    assert (schedule.resume(), schedule.record().overdue) == (False, 1)
+
+
+def test_the_input_is_a_part_of_the_definition_whatever_the_order_of_its_keys(world):
+    inputs = {"a": 1, "b": 2}, {"b": 2, "a": 1}, {"a": 1}
+
+    one, same, other = (
+        closing(world, every=1, input=it).schedules["close"].digest for it in inputs
+    )
+
+    assert one == same != other
 
 
 @pytest.mark.parametrize("is_declared", [False, True])
@@ -223,7 +277,6 @@ def test_a_ticker_with_nothing_to_release_does_not_use_the_store_at_its_end(worl
         mine._pass()
     world.shifted.round_trips = 0
 
-    mine.wake_if_older(0)
     mine.close()
     mine.join(world.clock.now() + 30 * SECOND)
 
