@@ -2,10 +2,17 @@ import pytest
 
 import seawall
 from seawall.stores.sqlite import SqliteStore
-from seawall.work import source
+from seawall.work import locked_claims, source
 from seawall.work.queues import permits
 from seawall.work.storage import claims
-from seawall.work.workflow import held_slots, scheduler, service, step_executor, supervisor
+from seawall.work.workflow import (
+    announcer,
+    held_slots,
+    scheduler,
+    service,
+    step_executor,
+    supervisor,
+)
 from tests.work.workflow.rounds import Rounds, SteppedClock
 from tests.work.workflow.shop import Shop
 
@@ -21,8 +28,8 @@ def shop(sql_store):
 def stepped(tmp_path, monkeypatch):
     """A shop on SQLite whose `clock` is also the system's. `rounds()` gives it a worker."""
     clock = SteppedClock()
-    workflow_modules = scheduler, held_slots, service, step_executor, supervisor
-    for module in (*workflow_modules, source, claims, permits):
+    workflow_modules = scheduler, announcer, held_slots, service, step_executor, supervisor
+    for module in (*workflow_modules, source, locked_claims, claims, permits):
         monkeypatch.setattr(module, "SYSTEM_CLOCK", clock)
     with SqliteStore(str(tmp_path / "stepped.db"), clock=clock) as store:
         store.execute("PRAGMA synchronous = OFF")

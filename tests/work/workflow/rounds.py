@@ -92,13 +92,16 @@ class Rounds:
         meanwhile()
         return self.scheduler.add_writes(self.writes)
 
-    def read_batch(self, statements, **options):
+    def batch(self, statements, **options):
+        """Stands in for the store, to count the reads."""
         [(read_journals, _)] = runs.read([], 0).statements
         for sql, values in statements:
             if sql == read_journals:
                 self.journals += [(job.split(":")[2], base) for job, base in values["wanted"]]
         self.reads = len(statements)
-        return self.store.read_batch(statements, **options)
+        return self.store.batch(statements, **options)
+
+    read_batch = batch
 
     def commit(self):
         if self.writes:

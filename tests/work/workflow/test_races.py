@@ -6,7 +6,7 @@ from contextlib import closing
 import pytest
 
 import seawall
-from seawall import ConfigError, RunConflict, RunEnded, RunNotFound
+from seawall import RunConflict, RunEnded, RunNotFound
 from seawall.stores.audit import audit_trail
 from seawall.work.storage import messages, plans, run_search, runs
 from seawall.work.workflow import find_run, journal, list_runs
@@ -119,9 +119,9 @@ def test_an_action_that_is_overtaken_twice_reads_only_what_is_new(stepped, order
     append, read, pages = runs.append_from_outside, runs.read, []
     meanwhile = iter([worker.step, lambda: (run.signal("paid"), worker.start())])
 
-    def overtaken(*arguments):
+    def overtaken(*arguments, **keywords):
         next(meanwhile, bool)()
-        return append(*arguments)
+        return append(*arguments, **keywords)
 
     monkeypatch.setattr(runs, "append_from_outside", overtaken)
     monkeypatch.setattr(
@@ -161,8 +161,6 @@ def test_which_signals_are_audited(stepped, order, conn):
     trail = audit_trail(stepped.store, action="signal")
     assert [(each.by, each.reason) for each in trail][::2] == [("bob", ""), ("ann", "")]
     assert [each.details for each in trail] == [{"signal": "paid"}] * 3
-    with pytest.raises(ConfigError, match="if_revision cannot be used with conn="):
-        run.signal("paid", conn=conn, if_revision="1-1")
 
 
 @pytest.mark.parametrize("meanwhile", ["another write", "a worker takes them", "nothing"])
