@@ -97,6 +97,7 @@ def test_an_annotation_is_resolved_once(annotation, monkeypatch):
     for _ in range(2):
         assert converter.is_plain is (annotation is int)
         assert converter.dump(converter.load(DAY, "x"), "x") == DAY
+        assert converter.compare(DAY, DAY) is None
     with pytest.raises(InvalidPayload) as raised:
         converter.dump(object(), "x")
     assert "is not used" not in str(raised.value)

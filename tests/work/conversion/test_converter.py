@@ -270,6 +270,13 @@ class Payer:
     id: UUID
 
 
+@dataclass
+class Pair:
+    id: UUID
+    first: list[int] | Payer
+    second: Any = None
+
+
 class Invoice(BaseModel):
     total: Decimal = Field(alias="Total")
     payment: Payer | None = None
@@ -292,6 +299,18 @@ class Level(enum.IntEnum):
             Invoice,
             Invoice(Total=1, payment=Payer(str(ID))),
             Invoice(Total=1, payment=Payer(ID)),
+        ),
+        (
+            tuple[Payer, RootModel[list[UUID]]],
+            (Payer(ID.hex), RootModel[list[UUID]]([ID])),
+            (Payer(ID), RootModel[list[UUID]]([ID])),
+        ),
+        (Pair, Pair(ID.hex, [1], [2]), Pair(ID, [1], [2])),
+        (Pair, Pair(ID, {"id": ID}), Pair(ID, Payer(ID))),
+        (
+            tuple[float, Decimal, Decimal],
+            (1 / 3, str(1 / 3), Decimal(str(1 / 3))),
+            (1 / 3, Decimal(str(1 / 3)), Decimal(str(1 / 3))),
         ),
         (str, Size.BIG, "big"),
         (int | None, Level.HIGH, 3),
@@ -325,6 +344,9 @@ def test_a_computed_float_is_a_decimal_as_a_result_and_when_it_is_stored_already
         (Invoice, {"total": "1"}, {"total": "1", "payment": None}, " at ['payment']"),
         (Line, {"cost": "1"}, {"price": "1"}, " at ['cost']"),
         (Any, {"price": "20"}, {"price": "20.00"}, " at ['price']"),
+        (Any, [1, [2]], [1, [True]], " at [1][0]"),
+        (Any, {"a": [1]}, {"a": 1}, " at ['a']"),
+        (dict[UUID, Decimal], {str(ID): "1"}, {str(ID): "2"}, " at [0]"),
         (Any, 1, True, ""),
         (Any, [], {}, ""),
     ],
@@ -341,6 +363,8 @@ def test_a_field_is_stored_under_its_name_and_never_under_an_alias():
     loaded = round_trip(Swapped, Swapped(b=1, a=2))
 
     assert (loaded.a, loaded.b) == (1, 2)
+    rebuilt = round_trip(tuple[Payer, Swapped], (Payer(ID.hex), loaded))
+    assert rebuilt == (Payer(ID), loaded)
 
 
 def test_a_value_that_pydantic_would_warn_about_is_not_quoted_in_a_warning(recwarn):
@@ -388,6 +412,8 @@ def test_a_model_keeps_generated_defaults_and_what_was_left_out():
         (Payment, Payment(ID, note=ID), r"\['note'\] .* Pass a value of type str"),
         (Payment, Payment(ID, 0.1 + 0.2), r"it\['total'\] is a float with more than 15 digits"),
         (Invoice, {"Total": 0.1 + 0.2}, r"it\['Total'\] is a float with more"),
+        (dict[UUID, Decimal], {ID: 1 / 3}, r"it\[0\] is a float with more"),
+        (Payment, Payment(ID, shares={ID: 1, ID.hex: 2}), r"it\['shares'\] would come back"),
         (Decimal, 1 / 3, "it is a float with more"),
         (set[Decimal], {1e-7 / 3}, "is a float with more"),
         (list[Any], [Size.BIG], "Use its .value. Or declare its type"),

@@ -159,9 +159,11 @@ def test_a_worker_tries_less_and_less_often_for_a_second_after_its_last_message(
 
 
 def test_a_new_message_is_tried_again_soon_even_if_an_old_one_is_given_up_on(reporter):
-    reporter.round(after=0.9)
+    reporter.round(after=0.8)
     reporter.start(1)
     assert reporter.scheduler.due_in() == 100 * MILLISECOND
+    reporter.round(after=0.05)
+    assert reporter.scheduler.due_in() == 50 * MILLISECOND
     reporter.finish()
     reporter.clock.advance(0.2)
     reporter.add()

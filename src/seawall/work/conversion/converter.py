@@ -92,7 +92,7 @@ class Converter:
         try:
             return payloads.encode(value, name)
         except InvalidPayload:
-            value = as_annotated(value, [self._resolved])
+            value = as_annotated(value, self._resolved)
         try:
             return payloads.encode(value, name)
         except InvalidPayload as error:

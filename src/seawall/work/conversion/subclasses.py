@@ -13,10 +13,20 @@ from seawall.work.conversion.annotations import item_of
 from seawall.work.payloads import MAX_DEPTH
 
 
-def as_annotated(value: Any, annotations: list[Any], depth: int = MAX_DEPTH) -> Any:
-    """Return `value` with each such instance replaced, where one of `annotations` has its base."""
-    choices = [choice for each in annotations for choice in _choices(each)]
-    if not (choices and depth):
+def as_annotated(value: Any, annotation: Any) -> Any:
+    """Return `value` with each such instance replaced, where `annotation` has its base."""
+    try:
+        return _replaced(value, [annotation], 0)
+    except RecursionError:
+        return value
+
+
+def _replaced(value: Any, annotations: list[Any], depth: int) -> Any:
+    """Like `as_annotated`, for a part at `depth` that may have any of `annotations`."""
+    if depth > MAX_DEPTH:
+        # This ends the whole walk, whose work would double at each level if a value holds itself.
+        raise RecursionError
+    if not (choices := [choice for each in annotations for choice in _choices(each)]):
         return value
     if isinstance(value, str) and str in choices:
         return str.__str__(value)  # A subclass's own `__str__` may return other text, or itself.
@@ -26,12 +36,12 @@ def as_annotated(value: Any, annotations: list[Any], depth: int = MAX_DEPTH) -> 
         return int.__int__(value)
     if type(value) is list:
         items = [item_of(each) for each in choices if not _is_mapping(each)]
-        return [as_annotated(each, items, depth - 1) for each in value]
+        return [_replaced(each, items, depth + 1) for each in value]
     if type(value) is dict:
         pairs = [get_args(each) for each in choices if _is_mapping(each)]
         keys, items = [each[0] for each in pairs], [each[-1] for each in pairs]
         return {
-            as_annotated(key, keys, depth - 1): as_annotated(item, items, depth - 1)
+            _replaced(key, keys, depth): _replaced(item, items, depth + 1)
             for key, item in value.items()
         }
     return value
