@@ -205,7 +205,7 @@ def test_a_bulk_action_explains_each_run_that_it_leaves_alone(shop):
     chosen = [("trip", it.id, it.record().revision) for it in runs[:2]]
     chosen += [("trip", "c", stale), ("trip", "d", stale), ("a:b", "e", stale)]
 
-    undone, changed, missing, no_workflow = apply_to_runs(shop.store, "cancel", chosen, by="bob")
+    no_workflow, undone, changed, missing = apply_to_runs(shop.store, "cancel", chosen, by="bob")
 
     assert runs[0].history()[-1].text == "cancelled by bob"
     assert undone == "run 'b' of workflow 'trip': it is already being undone"
