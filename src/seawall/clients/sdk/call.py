@@ -53,7 +53,8 @@ class SdkCall(Repeatable):
         if request._estimate is None or protection.tokens is None:
             self.guard = protection.policies
         else:
-            self.guard, self._providers_limit = protection.with_tokens(protection.tokens)
+            metered = protection.fixed_metered or protection.with_tokens(protection.tokens)
+            self.guard, self._providers_limit = metered
         # Each attempt that has been sent, by its number. `setdefault` lets only one thread have it.
         self._attempts: dict[int, Usage] = {}
         if files:

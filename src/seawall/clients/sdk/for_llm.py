@@ -46,6 +46,8 @@ def install(client: Any, protection: Protection, library: Any, new_call: Any = N
         except library.APIError as error:
             if (result := failed_reply(error)) is None:
                 raise
+        if type(result) is cast_to:  # `isinstance` is slow to say no for a pydantic model.
+            return result
         if isinstance(result, OpenResult):
             raw, response = (hold := Hold(result)).start()
             watch_body(response, hold)
@@ -60,6 +62,8 @@ def install(client: Any, protection: Protection, library: Any, new_call: Any = N
         except library.APIError as error:
             if (result := failed_reply(error)) is None:
                 raise
+        if type(result) is cast_to:
+            return result
         if isinstance(result, AsyncOpenResult):
             raw, response = await (hold := Hold(result)).start_async()
             watch_body(response, hold)
@@ -153,9 +157,10 @@ class _LlmCall(SdkCall):
             self._hides_usage = True
 
     def send(self, seconds: float | None, usage: Usage) -> Any:
+        options = self._options if seconds is None else self._options_within(seconds)
         token = _RESPONSES.set(responses := [])  # type: ignore[var-annotated]
         try:
-            result = self._request(seconds)
+            result = self._base.request(self._client, self._cast_to, options, **self._keywords)
         except Exception as error:
             self._read_failure(error, responses, usage)
             raise
@@ -186,14 +191,12 @@ class _LlmCall(SdkCall):
             return False
         return True if asked == "true" or classify.status_of(error) == 409 else None
 
-    def _request(self, seconds: float | None) -> Any:
-        options = self._options
-        if seconds is not None:
-            own = options.timeout
-            own = self._client.timeout if isinstance(own, self._library.NotGiven) else own
-            limits = {kind: shorter(getattr(own, kind, own), seconds) for kind in _TIMEOUTS}
-            options = _changed(options, timeout=self._library.Timeout(**limits))
-        return self._base.request(self._client, self._cast_to, options, **self._keywords)
+    def _options_within(self, seconds: float) -> Any:
+        """Return the options with no timeout longer than `seconds`."""
+        own = self._options.timeout
+        own = self._client.timeout if isinstance(own, self._library.NotGiven) else own
+        limits = {kind: shorter(getattr(own, kind, own), seconds) for kind in _TIMEOUTS}
+        return _changed(self._options, timeout=self._library.Timeout(**limits))
 
     def _outcome(self, result: Any, responses: list[Any], usage: Usage) -> Any:
         """Record the usage, and return `result` in the form that the policies must see."""
@@ -244,9 +247,12 @@ class _AsyncLlmCall(AsyncSdkCall, _LlmCall):
     items_class = AsyncItems
 
     async def send(self, seconds: float | None, usage: Usage) -> Any:
+        options = self._options if seconds is None else self._options_within(seconds)
         token = _RESPONSES.set(responses := [])  # type: ignore[var-annotated]
         try:
-            result = await self._request(seconds)
+            result = await self._base.request(
+                self._client, self._cast_to, options, **self._keywords
+            )
         except Exception as error:
             self._read_failure(error, responses, usage)
             raise

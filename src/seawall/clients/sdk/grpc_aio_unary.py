@@ -13,11 +13,14 @@ from typing import Any
 
 import grpc
 
+from seawall.clients.attempts import UsageError
 from seawall.clients.sdk.call import AsyncSdkCall
 from seawall.clients.sdk.grpc_calls import GrpcCall, Method
 from seawall.clients.sdk.request import Usage
+from seawall.core.shapes import Shape
 from seawall.core.unfinished import start_in_background
 
+_COROUTINE = Shape.COROUTINE  # Reading an enum's member is slow.
 _CANCELLED = "Locally cancelled by application!"  # gRPC's own details for this case.
 
 
@@ -33,27 +36,33 @@ class UnaryMethod(Method, grpc.aio.UnaryUnaryMultiCallable):  # type: ignore[mis
 
 
 class _Attempts(AsyncSdkCall, GrpcCall):
-    #: Each reply that has come, with gRPC's object for its call.
-    replies: tuple[tuple[Any, Any], ...] = ()
+    #: gRPC's own call object for each attempt.
+    rpcs: list[Any]
 
-    async def send(self, seconds: float | None, usage: Usage) -> Any:
-        reply = await (rpc := GrpcCall.send(self, seconds, usage))
-        self.replies += ((reply, rpc),)
-        return reply
+    def send(self, seconds: float | None, usage: Usage) -> Any:
+        is_timed = seconds is not None or self._ends_at is not None
+        options = self._timed_options(seconds) if is_timed else self.options
+        self.rpcs.append(rpc := self.inner(self.request.params, **options))
+        return rpc
 
 
 class UnaryCall(grpc.aio.UnaryUnaryCall):  # type: ignore[misc]
     """The call object that the caller gets. It covers all attempts, with gRPC's interface."""
 
-    # The task that runs the policies. It may be the caller's.
-    _task: "asyncio.Task[Any] | None" = None
-    _is_done = _is_cancelled = False
-    _reply: Any = None
-    _error: BaseException | None = None
-    _callbacks: Sequence[Callable[[Any], object]] = ()
+    __slots__ = (
+        *("_attempts", "_callbacks", "_context", "_error", "_is_cancelled", "_is_done"),
+        *("_method", "_reply", "_start", "_task"),
+    )
 
     def __init__(self, method: UnaryMethod, attempts: _Attempts) -> None:
         self._method, self._attempts, self._context = method, attempts, copy_context()
+        attempts.rpcs = []
+        # The task that runs the policies. It may be the caller's.
+        self._task: asyncio.Task[Any] | None = None
+        self._is_done = self._is_cancelled = False
+        self._reply: Any = None
+        self._error: BaseException | None = None
+        self._callbacks: Sequence[Callable[[Any], object]] = ()
         self._start = method.loop.call_soon(self._start_task, context=self._context)
         method.open_calls.add(self)
 
@@ -63,16 +72,23 @@ class UnaryCall(grpc.aio.UnaryUnaryCall):  # type: ignore[misc]
             return (yield from self._join().__await__())
         self._start.cancel()
         self._task = task = asyncio.current_task(self._method.loop)
+        attempts = self._attempts
+        # This is `attempts.run()`, without its coroutine.
         try:
-            self._reply = yield from self._attempts.run().__await__()
+            guarded = attempts.guard.wrap_unchecked(attempts, _COROUTINE)
+            self._reply = yield from guarded(attempts.request).__await__()
+            return self._reply
+        except UsageError as carrier:
+            self._error = carrier.args[0]
         except BaseException as error:
             self._error = error
             raise
         finally:
+            attempts.has_returned = True
             if self._is_cancelled and task is not None:
                 task.uncancel()  # `cancel` meant this call, and not the task that awaits it.
             self._finish()
-        return self._reply
+        raise self._error
 
     def cancel(self) -> bool:
         if self._is_done or self._is_cancelled:
@@ -136,8 +152,9 @@ class UnaryCall(grpc.aio.UnaryUnaryCall):  # type: ignore[misc]
             return if_cancelled if value is None else value
         if self._error is not None:
             raise self._error
-        for reply, rpc in reversed(self._attempts.replies):
-            if reply is self._reply:
+        for rpc in reversed(self._attempts.rpcs):
+            has_replied = rpc.done() and await rpc.code() is grpc.StatusCode.OK
+            if has_replied and await rpc is self._reply:
                 return await getattr(rpc, name)()
         return if_fallback
 

@@ -35,10 +35,10 @@ class GrpcCall(SdkCall):
     """One remote call. `options` are the keywords that the caller has given to the stub."""
 
     service_error = grpc.RpcError
-    _ends_at: float | None = None
 
     def __init__(self, method: Method, message: Any, options: dict[str, Any]) -> None:
         self.inner, self.options = method.inner, options
+        self._ends_at: float | None = None
         headers = {}
         if options:
             if isinstance(metadata := options.get("metadata"), Iterator):
@@ -52,10 +52,12 @@ class GrpcCall(SdkCall):
         SdkCall.__init__(self, method.protection, request, files)
 
     def send(self, seconds: float | None, usage: Usage) -> Any:
-        options = self.options
-        if seconds is not None or self._ends_at is not None:
-            options = {**options, "timeout": self.timeout(seconds)}
+        is_timed = seconds is not None or self._ends_at is not None
+        options = self._timed_options(seconds) if is_timed else self.options
         return self.inner(self.request.params, **options)
+
+    def _timed_options(self, seconds: float | None) -> dict[str, Any]:
+        return {**self.options, "timeout": self.timeout(seconds)}
 
     def repeats_unanswered(self) -> bool:
         # Nothing in a call says whether it writes, so the policies must say that it is safe.

@@ -32,9 +32,10 @@ def estimate(path: str, body: Mapping[str, Any]) -> int | None:
 
 def remaining_in(headers: Any) -> int | None:
     """Return the tokens that a response's headers say are left."""
-    for name, text in headers.raw:
+    # httpx's public methods would copy or decode every header.
+    for _, name, text in headers._list:
         # Some gateways send -1 for "no limit".
-        if name.lower() in _REMAINING and text.isdigit() and len(text) < 19:
+        if name in _REMAINING and text.isdigit() and len(text) < 19:
             return int(text)
     return None
 

@@ -13,7 +13,7 @@ from seawall.core.guard import Guard
 from seawall.policies.fallback import Fallback
 from seawall.policies.last_good.policy import LastGood
 from seawall.policies.limiter.quota import Quota
-from seawall.policies.pipeline import Pipeline
+from seawall.policies.pipeline import LateBoundPipeline, Pipeline
 from seawall.policies.timelimiter.policy import TimeLimiter
 
 
@@ -26,7 +26,7 @@ class Protection:
 
     __slots__ = (
         *("_for_spare", "_metered", "_split", "_spent_outside"),
-        *("budget", "pause_up_to", "policies", "spare", "tokens"),
+        *("budget", "fixed_metered", "pause_up_to", "policies", "spare", "tokens"),
     )
 
     def __init__(
@@ -48,6 +48,8 @@ class Protection:
         self._metered: tuple[object, tuple[Guard, TokenLimit | None]] | None = None
         self._split: tuple[object, tuple[Protection, Protection]] | None = None
         self._for_spare: tuple[object, Protection] | None = None
+        #: What `with_tokens` returns, once it has run, if no layer can change.
+        self.fixed_metered: tuple[Guard, TokenLimit | None] | None = None
 
     def with_tokens(self, tokens: Guard) -> tuple[Guard, TokenLimit | None]:
         """Return the policies with the budgets and the provider's limit in them, and that limit."""
@@ -61,6 +63,8 @@ class Protection:
             budgets = [Budget(cast(Quota, each)) for each in budgets]
             guard = Pipeline(*outside, *budgets, *inside[:at], *limits, *inside[at:])
             cached = self._metered = sources, (guard, limits[0] if limits else None)
+            if not any(map(_can_change, (self.policies, tokens, self.budget))):
+                self.fixed_metered = cached[1]
         return cached[1]
 
     def split(self) -> tuple["Protection", "Protection"]:
@@ -91,6 +95,12 @@ class Protection:
 
     def _budgets(self) -> Sequence[Quota]:
         return () if self.budget is None else cast(Sequence[Quota], self.budget.layers())
+
+
+def _can_change(guard: Guard | None) -> bool:
+    """Whether any layer of `guard` comes from the configuration."""
+    has_late_members = isinstance(guard, Pipeline) and bool(guard.late_members)
+    return has_late_members or isinstance(guard, LateBoundPipeline)
 
 
 def _split_at_fallbacks(layers: Sequence[Guard]) -> tuple[Sequence[Guard], Sequence[Guard]]:

@@ -42,8 +42,8 @@ class SdkRequest:
         self._estimate: int | None = None
         # One for each attempt that has been sent.
         self._usages: list[Usage] = []
-        # Its keys say which token limit has already counted the usage of which attempt.
-        self._claims: dict[tuple[object, Usage], object] = {}
+        # The attempts that the token limit has counted, each with the reservation that it settled.
+        self._claims: dict[Usage, object] = {}
         # Set when a token limit has rejected the call, and a retry must not wait longer for it.
         self._is_out_of_tokens = False
 

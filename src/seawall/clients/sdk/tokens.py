@@ -4,6 +4,7 @@ The number of tokens is known only after the reply. So each attempt first reserv
 Afterwards it *settles* the reservation: it returns the unused tokens, or takes the extra ones.
 """
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -69,14 +70,18 @@ class TokenLimit(LimiterView):
 
     def on_success(self, ticket: Any, result: Any) -> Steps[None] | None:
         reservation, request = ticket
-        steps = None
-        if (usage := _claim(request, self)) is None:  # Nothing was sent.
+        usages, steps = request._usages, None
+        # All attempts reserve the same estimate, so any ticket may settle any attempt.
+        for usage in _ended_first(usages) if len(usages) > 1 else usages:
+            # A hedged attempt on another thread may want the same one. `setdefault` decides.
+            if request._claims.setdefault(usage, reservation) is reservation:
+                if usage.tokens is not None:  # If the use is unknown, the estimate stays.
+                    steps = self.settle_ticket(reservation, usage.tokens)
+                if usage.remaining is not None:
+                    steps = _in_order(steps, self.lower(request, usage))
+                break
+        else:  # Nothing was sent.
             steps = self.settle_ticket(reservation, 0)
-        else:
-            if usage.tokens is not None:  # If the use is unknown, the estimate stays.
-                steps = self.settle_ticket(reservation, usage.tokens)
-            if usage.remaining is not None:
-                steps = _in_order(steps, self.lower(request, usage))
         if self.limiter.current_settings.drain_permissions_on_result is None:
             return steps
         return _in_order(steps, super().on_success(reservation, result))
@@ -106,22 +111,13 @@ def _in_order(first: Steps[None] | None, second: Steps[None] | None) -> Steps[No
     yield from second or ()
 
 
-def _claim(request: SdkRequest, limit: TokenLimit) -> Usage | None:
-    """Return the usage of an attempt that `limit` has not settled, preferring one that has ended.
-
-    All attempts reserve the same estimate, so it does not matter which ticket settles which.
-    """
-    usages, mine = request._usages, object()
-    for usage in sorted(usages, key=lambda each: not each.has_ended) if len(usages) > 1 else usages:
-        # A hedged attempt on another thread may want the same one. `setdefault` decides.
-        if request._claims.setdefault((limit, usage), mine) is mine:
-            return usage
-    return None
+def _ended_first(usages: list[Usage]) -> list[Usage]:
+    return sorted(usages, key=lambda each: not each.has_ended)
 
 
-def input_tokens(params: object) -> int:
+def input_tokens(params: Mapping[str, Any]) -> int:
     """Estimate the tokens of a request's parameters, from the length of their text."""
-    characters, values = 0, [params]
+    characters, values = 0, [*params.values()]
     for value in values:  # The loop also visits what it appends.
         if isinstance(value, str):
             if not value.isascii():

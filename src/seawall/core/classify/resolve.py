@@ -10,6 +10,7 @@ See `classification.py` for *rule*.
 """
 
 import functools
+from collections.abc import Callable
 from typing import TypeAlias
 
 from seawall.core.classify import database_rules, framework_rules, http_rules, sdk_rules
@@ -144,11 +145,10 @@ def _carried_status(error: BaseException) -> int | None:
     return None
 
 
-@functools.lru_cache(maxsize=512)
-def _rule_for(error_class: type, _version: object) -> Rule | None:
+def _find_rule(error_class: type, _version: object) -> Rule | None:
     """Return the rule of the nearest class that has one. The application's comes before seawall's.
 
-    `_version` is `REGISTERED.version`. It is only a part of the cache's key.
+    `_version` is `REGISTERED.version`. It is only a part of the key in the cache of `_rule_for`.
     """
     if issubclass(error_class, BaseExceptionGroup):
         return None  # Its leaves decide.
@@ -159,3 +159,6 @@ def _rule_for(error_class: type, _version: object) -> Rule | None:
         if (rule := REGISTERED.by_class.get(each) or _RULES.get(name)) is not None:
             return rule
     return None
+
+
+_rule_for: Callable[[type, object], Rule | None] = functools.lru_cache(maxsize=512)(_find_rule)
