@@ -15,6 +15,7 @@ from seawall import LeaderElection
 from seawall.election import command
 from seawall.election.command import LeadingCommand
 from seawall.election.watchdog import Descendants
+from seawall.stores.leases import LeaseHandle
 from seawall.stores.sqlite import SqliteStore
 
 
@@ -158,14 +159,29 @@ def test_what_a_killed_watchdog_leaves_is_asked_to_stop_and_has_its_grace(
     assert (dog.log[2][0], dog.waits[-1]) == (pytest.approx(killed_at, abs=0.03), 0.02)
 
 
-@pytest.mark.parametrize("when", ["as a standby", "as it is elected"])
-def test_a_command_that_is_stopped_first_never_starts(tmp_path, dog, when):
+@pytest.mark.parametrize("has_led", [False, True])
+def test_a_standby_that_is_stopped_does_not_wait_to_be_elected(tmp_path, dog, monkeypatch, has_led):
+    def held_by_other_for(handle, timeout):
+        if has_led and not dog.log:
+            return 0
+        leading.stop(signal.SIGTERM)
+        looks.append(handle)
+        return 1 if len(looks) == 1 else 1 / 0
+
+    looks, dog.ends_at, dog.plan[0] = [], 0, lambda: dog.channel.close()
+    monkeypatch.setattr(LeaseHandle, "held_by_other_for", held_by_other_for)
+    monkeypatch.setattr("seawall.election.campaign.POLL_INTERVAL", 0)
+    with SqliteStore(str(tmp_path / "store.db")) as store:
+        leading = LeadingCommand(LeaderElection("e", store, lease="1h"), ["program"], 5.0)
+
+        assert (leading.run(), bool(dog.log)) == (128 + signal.SIGTERM, has_led)
+
+
+def test_a_command_that_is_stopped_as_it_is_elected_never_starts(tmp_path, dog):
     with SqliteStore(str(tmp_path / "store.db")) as store:
         election = LeaderElection("e", store)
         leading = LeadingCommand(election, ["program"], 5.0)
         election.subscribe(lambda event: leading.stop(signal.SIGTERM))
-        if when == "as a standby":
-            leading.stop(signal.SIGTERM)
         before = signal.signal(signal.SIGCHLD, signal.SIG_IGN)
 
         try:

@@ -4,12 +4,13 @@ import os
 import signal
 import subprocess
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
 from seawall.election import watchdog
-from seawall.election.watchdog import GroupDescendants, ProcessInfo, ProcessTree
+from seawall.election.watchdog import GroupDescendants, ProcessInfo, ProcessTree, signal_process
 from tests.support.calls import Script
 
 ROOT = 10
@@ -37,6 +38,7 @@ def proc(tmp_path, monkeypatch):
 
     monkeypatch.setattr(watchdog, "_PROC", tmp_path)
     proc(ROOT)
+    (tmp_path / "uptime").touch()
     return proc
 
 
@@ -146,3 +148,14 @@ def test_groups_are_killed_and_waited_for_until_ps_shows_none(sent, sleeps, monk
     groups.kill()
 
     assert (sent, sleeps) == ([(-11, signal.SIGKILL), (-ROOT, signal.SIGKILL)], [0.02] * 2)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it needs the real /proc")
+def test_a_signal_that_could_not_be_sent_is_reported_and_leaves_no_file_open(monkeypatch):
+    this, opened, open_file = watchdog.read_process(os.getpid()), [], os.open
+    monkeypatch.setattr(os, "open", lambda *given: opened.append(open_file(*given)) or opened[-1])
+
+    # Signal 0 only checks, and there is no signal 999.
+    assert [signal_process(this, signum) for signum in (0, 999)] == [True, False]
+    assert not signal_process(this._replace(pid=2**30), 0)
+    assert Path(f"/proc/self/fd/{opened[-1]}").resolve() != Path("/proc/self").resolve()

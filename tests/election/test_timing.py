@@ -11,7 +11,7 @@ from seawall.core.durations import MILLISECOND, SECOND
 from seawall.stores.leases import LeaseHandle
 from seawall.stores.sqlite import SqliteStore
 from seawall.testing import ManualClock
-from tests.support.calls import Script, eventually, record, settle, types_of
+from tests.support.calls import Script, eventually, holds_after_fork, record, settle, types_of
 
 
 class WatchedClock(ManualClock):
@@ -305,3 +305,13 @@ def test_an_async_body_has_one_timer_which_is_set_for_the_end_of_the_term(candid
     asyncio.run(main())
 
     assert clock.waiting == 0
+
+
+def test_a_forked_child_leaves_the_block_without_waiting_for_a_release(candidate, monkeypatch):
+    def leaves_at_once():
+        monkeypatch.setattr("seawall.election.renewer.Park", None)
+        return leadership.__exit__() is None
+
+    leadership = candidate().lead()
+    with leadership:
+        assert holds_after_fork(leaves_at_once)

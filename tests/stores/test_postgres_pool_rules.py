@@ -216,17 +216,49 @@ def test_a_starved_pool_borrows_without_asking_the_server_again(world, pool):
 
 
 def test_only_an_urgent_write_gets_the_connection_that_is_kept_for_reads(world, pool):
-    writers = [world.take(pool, writes=True) for _ in range(2)]
+    pool.release(world.take(pool, writes=True))
+    pool.close()
+    world.refuses = True
+    for writes in (False, True):
+        with pytest.raises(psycopg.OperationalError):
+            world.take(pool, writes=writes)
+    world.refuses, world.now = False, world.now + SECOND
+    world.fill(pool, 3)
+
+    first, _ = (world.take(pool, writes=True) for _ in range(2))
     pool.release(world.take(pool, writes=True, is_urgent=True))
     with pytest.raises(TimeoutError):
         world.take(pool, 0, writes=True)
-
-    pool.release(writers[0])
-    pool.close()
-
-    assert world.take(pool, writes=True)
+    pool.release(first)
+    world.take(pool, 0, writes=True), world.take(pool, 0)
     with pytest.raises(TimeoutError):
-        world.take(pool, 0, writes=True)
+        world.take(pool, 1)
+
+
+def test_a_caller_opens_one_connection_at_a_time_and_another_if_that_one_is_taken(world, pool):
+    def open_and_take():
+        world.threads.pop()()
+        world.take(pool)
+
+    world.threads += [world.notify, open_and_take]
+
+    assert world.take(pool) is world.opened[1]
+    assert (world.threads, world.waits) == ([], [])
+
+
+def test_a_connection_that_comes_back_wakes_one_waiter_or_all_if_one_is_urgent(world):
+    def second_caller(is_urgent):
+        world.threads.append(lambda: (pool.release(held), woken.append(world.woken)))
+        pool.release(world.take(pool, is_urgent=is_urgent))
+
+    world.fill(pool := PostgresPool({}, 1, 1), 1)
+    woken = []
+    for is_urgent in (False, True):
+        held = world.take(pool)
+        world.threads.append(partial(second_caller, is_urgent))
+        pool.release(world.take(pool))
+
+    assert woken == [1, 2]
 
 
 @pytest.mark.parametrize("end", ["release", "abandon"])
@@ -246,6 +278,7 @@ def test_a_connection_is_kept_for_an_urgent_caller_that_waits(world):
         pool.release(held)
         with pytest.raises(TimeoutError):
             world.take(pool, 0)
+        pool.release(world.take(pool, 0, is_urgent=True))
 
     held = world.take(pool := PostgresPool({}, 1, 1))
     world.threads.append(release_and_push_in)

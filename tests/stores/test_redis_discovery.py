@@ -90,12 +90,13 @@ class Connection:
         return self.command == "RUN" if seconds else self.has_input
 
     def read_response(self):
-        server = self.network.servers.get(self.host)
+        server, command, self.command = self.network.servers.get(self.host), self.command, None
+        assert command, "no reply is due"
         if server is None:
             raise exceptions.ConnectionError(self.host)
         if server.get("password", self.password) != self.password:
             raise exceptions.AuthenticationError
-        reply = server.get(self.command, self.host if self.command == "RUN" else [])
+        reply = server.get(command, self.host if command == "RUN" else [])
         return Script(reply() if callable(reply) else reply)()
 
 
@@ -201,7 +202,7 @@ def test_the_fast_path_uses_only_an_idle_connection_and_hides_an_error_reply(net
 
     with pytest.raises(NoReply):
         pool.exchange_if_connected(b"SILENCE", SECOND)
-    assert network.run(pool) == ("a", "a")
+    assert (network.run(pool), network.open_hosts) == (("a", "a"), "a")
     network.servers["a"]["RUN"] = exceptions.NoScriptError()
     assert pool.exchange_if_connected(b"RUN", SECOND) is None
 
@@ -216,6 +217,7 @@ def dialled_when_all_are_down(network, pool):
 def test_up_to_64_of_a_clusters_nodes_are_learned(network):
     others = [f"n{n}" for n in range(70)]
     network.servers["a"] = {"CLUSTER SLOTS": slots("", "?", "n0", *others)}
+    network.servers["a"]["CLUSTER SLOTS"][0].insert(2, [None, 1, b"id"])
     network.run(pool := network.pool("redis://u:1,a:1"))
 
     assert dialled_when_all_are_down(network, pool) == ["a", "u", *others[:63]]
@@ -328,3 +330,37 @@ def test_a_sentinel_gets_the_servers_password_only_if_it_has_none_of_its_own(
     pool = network.pool(f"redis+sentinel://{login}s:1/main{options}")
 
     assert network.run(pool, seconds=1) == (dialled, exceptions.ConnectionError)
+
+
+def test_a_node_that_was_redirected_to_is_dialled_first_from_then_on(network):
+    network.servers = {"a": {"HELLO": moved("b")}, "b": {}}
+    pool = network.pool("redis://a:1")
+    assert network.run(pool) == ("ab", "b")
+
+    pool.close()
+
+    assert network.run(pool) == ("b", "b")
+
+
+def test_after_a_failover_the_new_primary_is_asked_for_the_nodes(network, clock):
+    network.servers = {host: {"CLUSTER SLOTS": slots("a", "b")} for host in "ab"}
+    pool = network.pool("redis://a:1")
+
+    for primary in "ab":
+        assert network.run(pool)[1] == primary
+        clock.advance(10)
+        network.run(pool)
+        network.background.pop()()
+        assert network.open_hosts == primary * 2
+        network.servers["a"] |= dict.fromkeys(["RUN", "HELLO"], moved("b"))
+
+
+def test_a_forked_child_goes_on_asking_the_sentinels(network, watched, clock):
+    def asks_again():
+        clock.advance(1)
+        return network.run(watched) and len(network.background) == 2
+
+    clock.advance(1)
+    network.run(watched)  # The thread of this refresh does not exist in the child.
+
+    assert holds_after_fork(asks_again)

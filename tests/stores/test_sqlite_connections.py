@@ -1,6 +1,7 @@
 """How a SQLite store opens, keeps, waits for and closes its connections."""
 
 import os
+import signal
 import sqlite3
 import time
 from contextlib import closing
@@ -109,10 +110,15 @@ def test_connections_close_after_an_error_and_with_the_store(store, trace):
 
 
 def test_no_connection_is_open_during_a_fork(store, trace):
-    assert holds_after_fork(lambda: not count_open(trace) and store.execute(ADD) == [])
+    def works():
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        signal.alarm(20)
+        return not count_open(trace) and store.execute(ADD) == store.dedicated().execute(ADD) == []
+
+    assert holds_after_fork(works)
 
     assert count_open(trace) == 0
-    assert store.read("SELECT count(*) FROM {notes}") == [(1,)]
+    assert store.read("SELECT count(*) FROM {notes}") == [(2,)]
 
 
 def test_statistics_are_forgotten_for_seawalls_tables_only(store, trace):
@@ -163,6 +169,15 @@ def test_a_locked_file_is_tried_often_for_a_second_and_then_less(
             store.execute(ADD, timeout=1500 * MILLISECOND)
 
     assert [round(each * 1000) for each in still.sleeps] == pauses
+
+
+def test_a_call_that_spent_its_timeout_in_a_queue_waits_for_no_other_writer(store, monkeypatch):
+    def write_again(execute):
+        monkeypatch.setattr(this_thread, "waited", 3601 * SECOND)
+        store.execute(ADD, timeout=3600 * SECOND)
+
+    with pytest.raises(seawall.StoreUnavailable, match="did not answer within 1h"):
+        store.transaction(write_again)
 
 
 def test_ping_fails_after_10_seconds_if_nothing_can_be_written(store, mode):

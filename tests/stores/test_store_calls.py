@@ -164,3 +164,18 @@ def test_an_error_is_freed_without_the_cycle_collector():
         reference = weakref.ref(error)
 
     assert reference() is None
+
+
+def test_a_result_for_a_loop_that_has_closed_is_undone_once():
+    threads, undone, loop = Threads(), [], asyncio.new_event_loop()
+    waiting = StoreCall(threads, lambda: 7, None, None, undone.append).wait()
+
+    async def start():
+        waiting.send(None)
+
+    with closing(loop):
+        loop.run_until_complete(start())
+    threads.work.pop()()
+    waiting.close()
+
+    assert (undone, threads.work) == ([7], [])
