@@ -267,7 +267,7 @@ class SharedBreakerBackend(BreakerBackend):
 
     def _sync(self, requests: Sequence[None], timeout: int) -> tuple[list[bool], int | None]:
         """Run one round with the store, on the client's thread."""
-        # The hook also runs after a fork, and after the store was closed.
+        # The hook also runs after the store was closed.
         hook = None if self.client.is_synced else self.first_sync_hook
         if hook is not None:
             hook.fetch_from_store(timeout)
@@ -345,7 +345,7 @@ class SharedBreakerBackend(BreakerBackend):
             self.machine.run_timers(policy.clock.now())
             if self._is_pinned:
                 return False
-            update = self._take_update()
+            update, shared_phase = self._take_update(), self._shared_phase
             self.refresh_fast_path()
 
         def decide(old: SharedRecord | None, now: int) -> tuple[SharedRecord | None, MergeResult]:
@@ -358,7 +358,10 @@ class SharedBreakerBackend(BreakerBackend):
         result = self.client.state.update_record(BREAKERS, policy.name, decide, timeout)
         self._reporter.set_store_time(result.now)
         self.client.mark_answered()
-        return self.run(lambda *_: self._adopt(update, result))
+        # An override that has ended meanwhile has replaced `_shared_phase`, and will merge again.
+        return self.run(
+            lambda *_: self._shared_phase is shared_phase and self._adopt(update, result)
+        )
 
     def _take_update(self) -> LocalUpdate:
         """Collect what has changed since the last merge. Runs under the lock."""
@@ -389,7 +392,7 @@ class SharedBreakerBackend(BreakerBackend):
     def _adopt(self, update: LocalUpdate, result: MergeResult) -> bool:
         """Copy the fleet's state. Returns whether this process holds probes that need a lease."""
         machine, shared, now = self.machine, result.shared, self.machine.store_time()
-        if self._is_pinned or self._force_write or self._epoch != update.seen_epoch:
+        if self._is_pinned or self._force_write:
             return False
         if shared is None:
             self._epoch = None
