@@ -6,7 +6,7 @@ from hypothesis import HealthCheck, settings
 from seawall.testing import ManualClock
 from tests.support.modes import Async, Sync
 
-pytest_plugins = ["tests.support.stores"]
+pytest_plugins = ["tests.support.stores", "tests.support.stepped_fleet"]
 
 # Seeded and quick. `--hypothesis-profile=deep` searches for new examples.
 settings.register_profile(

@@ -112,6 +112,8 @@ class TestLocalShare:
         ("op", "left", "later", "expected"),
         [
             (OpCode.RESERVE, 10, 0, (5, 0)),
+            (OpCode.RESERVE, 8, 0, (4, 0)),
+            (OpCode.RESERVE, 1, 0, (1, 0)),
             (OpCode.RESERVE, 4, 59, (2, 0)),
             (OpCode.RESERVE, 4, 60, (5, 0)),
             (OpCode.RESERVE, -3, 10, (0, 80)),
@@ -138,6 +140,26 @@ class TestLocalShare:
 
         assert share.take_charges([]) == [LimiterOp("again", OpCode.CHARGE, 4)]
         assert not share.unreported
+
+    def test_a_permit_counts_for_one_period_from_the_first(self, share, clock):
+        share.count("k", 1)
+        clock.advance(59)
+        share.count("k", 1), share.count("later", 1)
+        clock.advance(1)
+
+        assert share.take_charges([]) == [LimiterOp("later", OpCode.CHARGE, 1)]
+
+    def test_keys_that_are_free_again_take_no_memory(self, share, clock):
+        for key in "abc":
+            share.remember(LimiterOp(key, OpCode.RESERVE), LimiterResult(1, 0, 0, 4))
+            clock.advance(40)
+
+        assert list(share._last_seen) == ["b", "c"]
+
+    def test_a_take_that_got_nothing_knows_the_wait(self, share):
+        share.remember(LimiterOp("k", OpCode.TAKE, 1), LimiterResult(0, 90_000_000, 0, 0))
+
+        assert self.status(share, "k") == (0, 90)
 
     def test_a_batch_has_the_keys_in_use_and_a_few_others(self, share):
         for number in range(60):

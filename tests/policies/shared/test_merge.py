@@ -1,17 +1,22 @@
 """How one process's view of a breaker is merged into the fleet's record. Times are microseconds."""
 
+import dataclasses
+import json
+
 import pytest
 
 from seawall import CircuitBreaker, State
-from seawall.core.shared_state import MICROSECOND
+from seawall.core.shared_state import MICROSECOND, SharedRecord
 from seawall.policies.breaker.state_machine import Phase
 from seawall.policies.breaker.windows import SlidingWindow
 from seawall.policies.shared.breaker_keys import KeyRecord, WindowReport
 from seawall.policies.shared.breaker_state import LocalUpdate, SharedBreakerState, merge
 
 SECOND, NOW = 1_000_000, 1_000_000_000
-GOOD, BAD = (False, False), (True, False)
-SETTINGS = CircuitBreaker("a", permitted_number_of_calls_in_half_open_state=4, lease=9).settings
+GOOD, BAD, SLOW = (False, False), (True, False), (False, True)
+SETTINGS = CircuitBreaker(
+    "a", permitted_number_of_calls_in_half_open_state=4, slow_call_rate_threshold=50, lease=9
+).settings
 
 
 def phase(state, ends=None):
@@ -92,7 +97,9 @@ def test_a_lease_is_written_only_when_it_is_old_changed_or_from_the_future(held,
     [
         ([GOOD] * 3, [BAD], "CLOSED", None),
         ([GOOD] * 2, [BAD] * 2, "CLOSED", None),
+        ([GOOD] * 2, [SLOW] * 2, "CLOSED", None),
         ([GOOD], [BAD] * 3, "OPEN", "me"),
+        ([GOOD], [SLOW] * 3, "OPEN", "me"),
         ([GOOD], [BAD, BAD, GOOD], "OPEN", "me"),
         ([BAD, GOOD], [BAD, GOOD], "OPEN", None),
     ],
@@ -136,3 +143,37 @@ def test_a_record_outlasts_its_wait_and_one_set_by_hand_stays():
     assert KeyRecord.read(reporting.stored(NOW).text) == reporting
     assert stored("FORCED_OPEN").record(NOW).expires > NOW + 3650 * day
     assert KeyRecord("e", State.FORCED_OPEN).stored(NOW).expires > NOW + 3650 * day
+
+
+def test_a_process_with_a_good_probe_does_not_fail_alone():
+    settings = dataclasses.replace(
+        SETTINGS, permitted_number_of_calls_in_half_open_state=5, failure_rate_threshold=40
+    )
+    update = LocalUpdate("me", "e", phase("HALF_OPEN"), 0, outcomes=[BAD, BAD, GOOD])
+    before = stored(outcomes=[GOOD] * 2, probers=["peer"] * 2)
+
+    assert merge(update, before, NOW, settings, float).shared.state == "OPEN"
+
+
+def test_only_an_open_or_half_open_phase_has_a_suspect():
+    assert merged(stored(suspect="peer"), "CLOSED", is_new_phase=True).shared.suspect is None
+
+
+@pytest.mark.parametrize(("ends", "moved"), [(None, None), (NOW + 5, NOW - 95)])
+def test_a_phase_from_the_future_starts_again_now(ends, moved):
+    record = stored(ends=ends).record(NOW)
+
+    assert SharedBreakerState.read(record, NOW + 100)[2:7:4] == (ends, NOW)
+    assert SharedBreakerState.read(record, NOW - 100)[2:7:4] == (moved, NOW - 100)
+
+
+def test_missing_fields_have_defaults_and_those_of_a_later_release_are_ignored():
+    def read(*fields):
+        return SharedBreakerState.read(SharedRecord(json.dumps(fields), NOW), NOW)
+
+    key = KeyRecord.read(json.dumps(["e", "OPEN", 5, 1, {"me": [3, 2, 1, 9, "new"]}, "new"]))
+
+    assert read(*stored()[:6]) == stored(since=0)
+    assert read(*stored(), "new") == stored(probers=[])
+    assert key == ("e", "OPEN", 5, 1, {"me": (3, 2, 1, 9)})
+    assert KeyRecord() == ("", "CLOSED", None, 0, {})

@@ -106,6 +106,7 @@ def test_a_key_has_the_same_digest_in_every_release():
 
     assert len({digest(key) for key in [*keys, ipaddress.ip_address("::1")]}) == len(keys) + 1
     assert digest(Tier.GOLD) == digest("gold") == "7b393fb9278eceef11b476257108e8e7"
+    assert digest(enum.Enum("Plan", {"GOLD": "gold"}).GOLD) == digest("gold")
 
 
 @on("sqlite")
