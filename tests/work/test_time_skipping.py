@@ -10,6 +10,7 @@ from seawall.stores.sqlite import SqliteStore
 from seawall.testing import ManualClock
 from seawall.work import time_skipping
 from seawall.work.storage.claims import Subscription, register
+from seawall.work.storage.schema import JOBS, RUNS
 from seawall.work.time_skipping import Served, TimeSkipper
 from tests.support.calls import Script
 
@@ -26,6 +27,13 @@ class Worker:
         self.served = lambda: self.sources
         self.active_at, self.is_quiet_since = Script(0), Script(True)
         self.stop, self.clock_moved = Script(None), Script(None)
+
+
+class Bystander:
+    """Another worker, which is always at rest."""
+
+    served = stop = clock_moved = staticmethod(list)
+    active_at, is_quiet_since = Script(0), Script(True)
 
 
 class Loop:
@@ -52,7 +60,7 @@ def worker(tmp_path, clock):
 def skipper(clock, system, worker, monkeypatch):
     monkeypatch.setattr(time_skipping, "BackgroundLoop", Loop)
     skipper = TimeSkipper(clock, lambda time: clock.sleep(time - clock.now()))
-    skipper.add(worker)
+    skipper.add(worker), skipper.workers.add(Bystander())
     return skipper
 
 
@@ -124,6 +132,24 @@ def test_a_store_on_another_clock_has_no_say(skipper, worker, clock):
         assert time_skipping.skipper_of(SimpleNamespace(clock=clock)) is None
 
 
+@pytest.mark.parametrize("queue", ["q", "workflow:w"])
+def test_a_new_store_gets_only_the_tables_that_its_worker_uses(skipper, worker, tmp_path, queue):
+    with SqliteStore(str(tmp_path / "new.db"), clock=worker.queue.store.clock) as store:
+        worker.sources = [Served(store, Subscription(queue, ["t"], "me", SECOND), 0)]
+
+        wait(skipper, 0, None)
+
+        assert (store.has(JOBS), store.has(RUNS)) == (True, queue != "q")
+
+
+def test_a_rate_limit_with_no_ready_job_does_not_stop_the_clock(skipper, worker, clock):
+    worker.sources[0] = worker.sources[0]._replace(rate_limited_until=110 * SECOND)
+
+    wait(skipper, 60, None)
+
+    assert clock.sleeps == [30]
+
+
 @pytest.mark.parametrize(("limited_until", "sleeps"), [(100, []), (110, [10])])
 def test_a_ready_job_holds_the_clock_unless_it_waits_for_a_permit(
     skipper, worker, clock, limited_until, sleeps
@@ -141,6 +167,9 @@ class TestInTheBackground:
     def one_pass(self, skipper, worker):
         """The job is a retry now, so `run_until_idle` would wait for it."""
         worker.queue.store.execute("UPDATE {jobs} SET worker = 'me'")
+        [source] = worker.sources
+        idle = source.subscription._replace(tasks=["other"])
+        worker.sources.append(source._replace(subscription=idle))
         assert skipper._loop.wake.calls == 1
         return skipper._loop.work
 

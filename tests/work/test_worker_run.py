@@ -128,6 +128,22 @@ def test_a_tickers_error_ends_the_worker(scene):
         scene.run.work(False, None)
 
 
+def test_a_worker_that_can_run_none_of_its_sources_ends_with_the_first_ones_error(scene):
+    scene.parts.runner_a.error, scene.parts.runner_b.error = KeyError(), ValueError()
+
+    with pytest.raises(KeyError):
+        scene.run.work(False, None)
+
+
+@pytest.mark.parametrize("cancellations", [0, 1])
+def test_a_worker_is_ending_from_the_moment_that_its_task_is_cancelled(clock, cancellations):
+    task = Mock(cancelling=lambda: cancellations)
+
+    run = worker_run.WorkerRun(worker_run.WorkerSettings(), clock, task, None)
+
+    assert run.is_ending() is bool(cancellations)
+
+
 def test_it_is_idle_only_when_every_part_has_been_since_the_last_job_or_tick(scene):
     run, ticker = scene.run, scene.tickers[1]
     scene.pollers[0].active_at, ticker.active_at = 5, 7

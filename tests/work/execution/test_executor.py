@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+import threading
 from concurrent.futures import Future
 from types import SimpleNamespace
 
@@ -13,7 +14,7 @@ from seawall.testing import ManualClock
 from seawall.work import hooks
 from seawall.work.execution import Executor, WorkAttempt, without_slot
 from seawall.work.execution.attempt import CURRENT
-from tests.support.calls import Script
+from tests.support.calls import Script, eventually
 
 
 class Scripted(WorkAttempt):
@@ -267,7 +268,7 @@ def test_an_attempt_that_has_waited_for_another_goes_ahead_of_new_ones(scene):
 
         await end(second)
 
-        assert (has_slot.is_set, new.attempt_state) == (True, None)
+        assert (has_slot.is_set, new.attempt_state, len(asyncio.all_tasks())) == (True, None, 3)
 
     scene(body)
 
@@ -359,9 +360,12 @@ def test_an_attempt_that_started_as_the_monitor_looked_is_overdue_only_at_its_li
     scene(body)
 
 
-@pytest.mark.parametrize(("stop", "seconds"), [("abandon", 1), ("interrupt", 0)])
+@pytest.mark.parametrize(
+    ("stop", "is_async", "seconds"),
+    [("abandon", True, 1), ("abandon", False, 0), ("interrupt", True, 0)],
+)
 def test_abandoned_coroutines_get_one_second_in_all_to_end(
-    scene, clock, monkeypatch, stop, seconds
+    scene, clock, monkeypatch, stop, is_async, seconds
 ):
     real_time = ManualClock()
     time = SimpleNamespace(monotonic=lambda: 8 + real_time.elapsed, sleep=real_time.advance)
@@ -369,11 +373,12 @@ def test_abandoned_coroutines_get_one_second_in_all_to_end(
 
     async def body(executor, group, submit):
         first, _ = await submit(2)
+        first.is_async, first.kill = is_async, Script(None)
         getattr(executor, stop)(first)
 
         executor.await_cancelled(), executor.await_cancelled()
 
-        assert real_time.elapsed == seconds
+        assert (real_time.elapsed, first.kill.calls) == (seconds, stop == "abandon")
 
     scene(body)
 
@@ -446,16 +451,17 @@ def test_under_a_shared_limit_an_attempt_ends_only_with_its_last_call(scene, wak
 @pytest.mark.parametrize("loop_turns", [0, 1])
 def test_a_coroutine_that_is_withdrawn_on_its_way_to_the_loop_never_runs(scene, loop_turns):
     async def body(executor, group, submit):
-        attempt, before = Scripted(), len(asyncio.all_tasks())
+        attempt = Scripted()
         attempt.enter = Script(False)
         executor.submit(group, [attempt])
         for _ in range(loop_turns):
             await asyncio.sleep(0)
 
-        executor.interrupt(attempt), await settle()
+        executor.interrupt(attempt)
 
+        await asyncio.gather(*asyncio.all_tasks() - {asyncio.current_task()}), await settle()
         assert (attempt.endings, attempt.attempt_state) == (["not started"], None)
-        assert (attempt.enter.calls, len(asyncio.all_tasks())) == (loop_turns, before)
+        assert attempt.enter.calls == loop_turns
         assert [bool(each.attempt_state) for each in await submit(3)] == [True, True, False]
         executor.check()
 
@@ -481,6 +487,20 @@ def test_a_call_that_an_abandoned_attempt_has_left_keeps_it_abandoned(scene, wak
     scene(body)
 
 
+def test_a_thread_whose_attempt_refuses_to_start_calls_nothing_and_ends_with_the_executor(scene):
+    async def body(executor, group, submit):
+        attempt, threads = Scripted(), []
+        attempt.is_async, attempt.call = False, Script(None)
+        attempt.enter = lambda: threads.append(threading.current_thread())
+
+        executor.submit(group, [attempt]), eventually(lambda: attempt.endings)
+        executor.close(), threads[0].join(10)
+
+        assert (attempt.call.calls, threads[0].is_alive()) == (0, False)
+
+    scene(body)
+
+
 class TestWaitingForAnotherJob:
     @pytest.fixture
     def calls(self):
@@ -493,7 +513,6 @@ class TestWaitingForAnotherJob:
 
     def queries(self, count):
         yield from range(count)
-        return "result"
 
     @pytest.mark.parametrize(("count", "gives_up_slot"), [(1, False), (3, True)])
     def test_the_slot_is_kept_for_the_first_query(self, calls, count, gives_up_slot):

@@ -5,6 +5,7 @@ import pytest
 import seawall
 from seawall.core.durations import MILLISECOND, SECOND
 from seawall.work.poller.backlog import Backlog, prefetch_count
+from seawall.work.queues.permits import QueuePermits
 from seawall.work.storage import claims
 from seawall.work.storage.operations import Batch
 from seawall.work.storage.partitions import PartitionClaims
@@ -371,6 +372,35 @@ class TestPartitions:
             counts.append((sum(job.record().fence for job in jobs), len(rounds.sources.held)))
 
         assert counts == [(2, 2), (2 + 5, 4), (2 + 5 + 5, 8)]
+
+    def test_a_claim_takes_many_jobs_of_one_partition_and_then_looks_for_no_stale_turn(
+        self, build, monkeypatch
+    ):
+        rounds = build()
+        rounds.sources.enqueue("a", 9, partition="p"), rounds.poll(), rounds.claim(5)
+        monkeypatch.setattr("seawall.work.storage.partitions.delete_stale_turns", None)
+
+        assert (rounds.claim(1), len(rounds.sources.held)) == (1, 6)
+
+    def test_only_a_partition_that_lacks_permits_loses_its_turn_and_its_jobs_go_back(
+        self, build, monkeypatch
+    ):
+        pace = seawall.RateLimiter("a", limit_for_period=1, limit_refresh_period=60)
+        monkeypatch.setattr(QueuePermits, "use", lambda _, name, count: (int(name), 60 * SECOND))
+        rounds = build(a={"rate_limiter_per_partition": pace})
+        store, queue = rounds.sources.store, rounds.sources.tasks["a"].queue
+        for partition, count in (("0", 2), ("2", 9), (None, 1)):
+            rounds.sources.enqueue("a", count, partition=partition)
+        rounds.poll(), rounds.claim(20)
+
+        postponed = store.read(
+            f"SELECT name FROM {{partitions}} WHERE turn_at > {{now}} + {SECOND}"
+        )
+        assert sorted(each.partition for each in rounds.sources.held) == ["", "2", "2"]
+        assert (postponed, {job.attempts for job in queue.jobs("ready")}) == ([("0",)], {0})
+        assert queue.stats().running == 3
+        rounds.poll(), rounds.claim(20)
+        assert sum(job.fence for job in queue.jobs("ready") if job.partition == "2") == 5 - 2
 
     def test_stale_turns_are_deleted_in_growing_steps(self, build):
         rounds, left = build(), []

@@ -8,7 +8,7 @@ import seawall
 from seawall.core.durations import MILLISECOND
 from seawall.work import live_settings
 from seawall.work.poller import poller
-from seawall.work.storage import messages
+from seawall.work.storage import claims, messages
 from tests.support.calls import Script, eventually
 from tests.work.poller import stepping
 
@@ -106,7 +106,7 @@ def test_it_waits_about_a_round_trip_for_attempts_that_have_just_started(
 
 def test_it_waits_only_once_for_attempts_that_take_longer(worker):
     worker.go_idle()
-    worker.runner.host.expect(2)
+    worker.runner.host.expect(1)
     assert [worker.step(), worker.step()] == [0, 64]
 
     worker.runner.host.wake()
@@ -158,6 +158,8 @@ def test_it_is_idle_once_the_store_has_no_work_for_it(worker, clock):
     assert (worker.calls, len(worker.trips)) == (["idle"], 1)
     assert [worker.poller.is_idle_since(clock.now() + n) for n in (0, 1)] == [True, False]
     assert (worker.step(), worker.trips, worker.calls) == (2, [], ["idle"])
+    worker.work.enqueue(), worker.poller.hint("q"), worker.step()
+    assert ("{each tasks" in worker.trips[0], worker.poller.is_idle_since(0)) == (False, False)
 
 
 def test_it_is_not_idle_while_a_sweep_is_unfinished(build, monkeypatch):
@@ -236,6 +238,46 @@ def test_a_slot_that_one_store_frees_wakes_the_poller_of_another(busy, build):
     assert (during, len(busy.runner.running)) == ([False, True], 1)
     other.step()
     assert len(other.runner.running) == 1
+
+
+def test_slots_that_a_claim_did_not_fill_go_to_another_store_after_the_round(worker, build):
+    other = build(slots=worker.slots)
+    worker.go_idle(), other.work.enqueue(), other.step(), worker.poller.hint("q")
+    worker.before_reply = other.step
+
+    worker.step()
+
+    assert (other.runner.running, other.wakeup.is_set) == ([], True)
+
+
+def test_a_store_whose_jobs_have_gone_no_longer_waits_for_a_slot(busy, build):
+    other = build(slots=busy.slots)
+    job = other.work.enqueue()
+    other.settle(), other.step(2), job.cancel(), other.step(4), other.step(8)
+
+    busy.runner.finish(), busy.step()
+
+    assert (len(busy.runner.running), other.wakeup.is_set) == (2, False)
+
+
+def test_a_long_backlog_is_claimed_from_just_before_a_slot_is_free(busy):
+    busy.work.enqueue_many(range(40)), busy.step(64)
+    busy.runner.slots_soon_free = lambda: 1
+
+    busy.step()
+
+    assert len(busy.runner.running) == 3
+
+
+def test_claims_that_wait_for_a_store_in_an_outage_free_their_slots(busy):
+    busy.runner.blocked = lambda: 2
+    busy.store.batch = busy.store.read_batch = Script(seawall.StoreUnavailable("it is down"))
+    busy.runner.add_reads = lambda batch: batch.add(claims.probe())
+    busy.runner.host.wake()
+
+    busy.step(busy.step()), busy.clock.advance(0.125)
+
+    assert busy.slots.free() == 2
 
 
 def test_slots_that_were_reserved_for_a_slow_store_go_to_another(worker, clock):

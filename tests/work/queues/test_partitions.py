@@ -299,6 +299,19 @@ def test_a_rate_limited_partition_goes_on_in_order_with_its_next_permit(build):
     assert seen == list(range(7))
 
 
+@on("sqlite")
+def test_a_run_needs_its_partitions_permit_only_to_begin(store):
+    limiter = seawall.RateLimiter("tenant", limit_for_period=1, limit_refresh_period="1000d")
+    trip = seawall.Workflow("trip", store, rate_limiter_per_partition=limiter)
+    trip.step(name="pay", signal="paid")(lambda ctx: None)
+    run = trip.start(id=1, partition="a")
+
+    with seawall.Worker(trip):
+        until(lambda: run.status == "waiting")
+        trip.signal(1, "paid")
+        assert run.wait(20) == "completed"
+
+
 def test_the_turns_of_purged_partitions_are_deleted_in_few_claims(queue, monkeypatch):
     note, seen = recording(queue)
     queue.enqueue_many(note.options(partition=n).prepare() for n in range(300))
