@@ -1,5 +1,6 @@
 """What each way for an attempt to end, or not to start, does to its job."""
 
+import dataclasses
 import logging
 from types import SimpleNamespace
 
@@ -165,6 +166,22 @@ def test_a_job_is_told_when_its_claim_has_ended(host, why):
     assert (host.turn(), queued.state, host.function.calls) == (None, "ready", 0)
 
 
+def test_arguments_are_decoded_once_and_no_result_is_stored_as_nothing(host, monkeypatch):
+    decode = Script(((), {}))
+    monkeypatch.setattr(type(host.task._arguments), "decode", decode)
+    host.function = Script(None)
+
+    host.task.enqueue(), host.work(), host.turn()
+
+    assert (decode.calls, host.store.read("SELECT result FROM {jobs}")) == (1, [(None,)])
+
+
+def test_a_job_with_no_partition_has_none(host):
+    host.start_hanging()
+
+    assert (host.hanging[0].partition, host.hanging[0].key) == (None, None)
+
+
 class TestAfterAWorkersDeath:
     def test_a_job_with_no_attempt_left_dies_unstarted(self, host, caplog):
         job, seen = host.task.enqueue(), record(host.queue, events.JobDead)
@@ -229,16 +246,26 @@ class TestTimeLimit:
         assert self.overdue(host, attempt=5).state == "dead"
 
     @pytest.mark.parametrize("limit", ["max_running", "max_running_per_partition"])
-    def test_under_a_shared_limit_it_frees_only_the_workers_slot(self, build_host, limit):
-        host = build_host(complete_by=60, **{limit: 5})
-        host.queue.settings = host.queue.settings.build("q", {"complete_by": 60})
-        host.runner.apply_settings()
+    def test_after_a_shared_limit_was_set_it_frees_only_the_workers_slot(self, build_host, limit):
+        host = build_host(complete_by=60)
+        for value in (5, None):
+            host.queue.settings = dataclasses.replace(host.queue.settings, **{limit: value})
+            host.runner.apply_settings()
 
         job = self.overdue(host)
 
         assert (job.state, host.runner.spare(), host.runner.due_in()) == ("running", 1, None)
         host.gate.set(), eventually(lambda: host.runner.due_in() == 0), host.turn()
         assert "passed its complete_by of 1m" in job.record().error
+
+    def test_the_value_of_a_job_that_was_told_to_stop_is_ignored(self, build_host):
+        host = build_host(max_running=1)
+        [job], _ = host.start_hanging()
+
+        host.runner.abandon(), host.gate.set(), eventually(lambda: host.wakes)
+        host.runner.close(), host.turn()
+
+        assert (job.state, job.record().attempts) == ("ready", 0)
 
     def test_a_job_that_returns_at_its_limit_has_failed(self, build_host, monkeypatch):
         host = build_host(complete_by=2)
@@ -301,6 +328,8 @@ class TestAtTheWorkersEnd:
 
         [(renew, wait)] = loops
         assert [each.state for each in (*jobs, unstarted)] == ["running", "running", "ready"]
+        assert [each.record().attempts for each in jobs] == [0, 0]
+        assert not hasattr(caplog.records[0], "attempt")
         assert self.lease_left(host) <= last
         assert caplog.messages == [
             f"queue 'q': job {job.id} of 'hang' keeps its slot until its function ends"
@@ -311,6 +340,21 @@ class TestAtTheWorkersEnd:
         assert wait == last * SECOND // 4
         host.gate.set(), eventually(lambda: not host.executor.running())
         assert renew() is None
+
+    @pytest.mark.parametrize("moment", ["started_at", "ended_at"])
+    def test_one_that_has_not_started_or_has_just_ended_is_not_kept_running(
+        self, build_host, loops, monkeypatch, moment
+    ):
+        host = build_host(max_running=9)
+        [job], _ = host.start_hanging()
+        [attempt] = host.executor.running()
+        # Its thread is about to report, and the executor has nothing left to stop.
+        monkeypatch.setattr(host.executor, "abandon", lambda attempt: None)
+        setattr(attempt, moment, None if moment == "started_at" else 1)
+
+        host.runner.close(), host.turn()
+
+        assert (job.state, loops) == ("ready", [])
 
     @pytest.mark.parametrize("fault", ["outage", "permanent", "taken over"])
     def test_its_renewals_outlast_only_an_outage(self, build_host, loops, monkeypatch, fault):

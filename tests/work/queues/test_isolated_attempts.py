@@ -12,6 +12,7 @@ from seawall.core.durations import SECOND
 from seawall.stores.lazy import redirect_stores
 from seawall.stores.sqlite import SqliteStore
 from seawall.work import hooks
+from seawall.work.execution import Around
 from seawall.work.isolation import pool
 from seawall.work.isolation.failures import Failure
 from seawall.work.isolation.messages import Loaded, Returned, Status
@@ -201,6 +202,16 @@ def test_the_worker_traces_a_job_only_if_its_process_does_not(host, isolate, pro
         remove()
 
     assert traced == ["act"] * (not process_traces)
+
+
+def test_the_worker_leaves_around_to_the_process(host, isolate):
+    host.executor.around = Around(tasks.around)
+    isolate(process := Process(LOADED, DONE))
+    host.executor.around.run = None
+
+    host.work(), host.turn()
+
+    assert (len(process.sent), host.queue.stats().depth) == (1, 0)
 
 
 def test_an_idle_process_is_told_to_exit_when_its_worker_ends(host, isolate):
