@@ -86,6 +86,28 @@ def test_a_pivot_has_exactly_the_actions_that_apply(service, browser):
     assert run.result(timeout=0) == [BIG, BIG + 1]
 
 
+def test_run_now_frees_a_partition_that_waits_for_a_retry(empty_service, browser):
+    queue, calls = seawall.Queue("run-now", empty_service.store, ordered=True), []
+
+    @queue.task(name="post", retry=seawall.Retry("hourly", max_attempts=2, wait_duration="1h"))
+    def post(entry):
+        calls.append(entry)
+        if len(calls) == 1:
+            raise ConnectionError("down")
+
+    first, second = post.options(partition="account").enqueue_many(["debit", "credit"])
+    drain(queue)
+    run_now = f"Run now {first.id} (post)"
+    page = empty_service.visit(browser, "job", id=first.id)
+
+    act(page, run_now, "it is back", by="ann")
+
+    expect(page.locator("#actions li")).to_have_text([re.compile("ann.*it is back")])
+    expect(button(page, run_now)).to_have_count(0)
+    drain(queue)
+    assert (calls, second.state) == (["debit", "debit", "credit"], "succeeded")
+
+
 def test_a_blank_reason_is_refused_and_a_slow_reply_leaves_the_next_dialog(service, browser):
     slow, other = service.breaker("slow-reply"), service.breaker("next-dialog")
     page, held = service.visit(browser), []
