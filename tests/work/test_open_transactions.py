@@ -10,7 +10,9 @@ import seawall
 from seawall.stores.adapters import adapt
 from seawall.stores.joined import JoinedStore
 from seawall.work.jobs.claims import JobResult
-from seawall.work.storage import claims, locks, messages, plans, run_deletion, runs, sweeps
+from seawall.work.storage import claims, loads, locks, messages, plans, run_deletion, runs, sweeps
+from seawall.work.workflow import supervisor
+from tests.support.claims import intercept
 from tests.support.servers import until
 from tests.support.stores import on
 
@@ -46,6 +48,11 @@ class App:
 
     def waiters(self):
         return self.store.read("SELECT count(*) FROM pg_locks WHERE NOT granted")[0][0]
+
+
+def unheld(store):
+    [rows] = loads.of_queues(store, ["other"])
+    return next(count for label, _, count, _ in rows if label == "unheld")
 
 
 @pytest.fixture
@@ -123,6 +130,29 @@ def test_a_lock_that_outlasts_the_lease_loses_no_claim(app):
     assert app.calls == ["held", "held"]
 
 
+def test_a_run_whose_lease_is_renewed_just_before_the_supervisor_locks_it_is_kept(app):
+    order = seawall.Workflow("order", app.store)
+    order.step(name="book")(app.held)
+    order.start()
+    runs_of = claims.Subscription("workflow:order", [order.plan_version.plan.task], "w", 1)
+    [claim] = claims.claim(runs_of, 1, 0).run(app.store)
+    app.store.execute("UPDATE {jobs} SET lease_until = 0")
+    # This stops a statement after it has taken its snapshot, and before it locks any row.
+    app.store.execute("""CREATE FUNCTION {stop}() RETURNS trigger LANGUAGE plpgsql
+        AS $$ BEGIN PERFORM pg_advisory_xact_lock(1); RETURN NULL; END $$""")
+    app.store.execute("CREATE TRIGGER stop BEFORE UPDATE ON {runs} EXECUTE FUNCTION {stop}()")
+    app.conn.execute("SELECT pg_advisory_xact_lock(1)")
+
+    with ThreadPoolExecutor(1) as pool:
+        revoked = pool.submit(supervisor.sweep, app.store, None, "other")
+        until(lambda: app.waiters() or revoked.done())
+        renewal = claims.renew(app.store, {claim: 10**12})
+        assert not revoked.done()
+        app.end(keep=False)
+
+    assert (renewal.lost, revoked.result()) == ([], 0)
+
+
 def test_a_step_that_ended_in_time_is_not_overdue_for_a_lock(app):
     order = seawall.Workflow("order", app.store)
     order.step(name="book")(app.held)
@@ -160,6 +190,23 @@ def test_a_child_reports_to_a_locked_parent_and_a_signal_waits_for_it(app):
         assert run.result(timeout=10) == 5
 
 
+def test_a_worker_is_not_idle_before_it_has_woken_a_parent_that_was_locked(app, monkeypatch):
+    order, ship = seawall.Workflow("order", app.store), seawall.Workflow("ship", app.store)
+    ship.step(name="send")(lambda ctx: run.cancel(conn=app.conn))
+    order.child(ship)
+
+    def report(send):
+        results = send()
+        app.end(keep=False)
+        return results
+
+    run = order.start()
+    intercept(monkeypatch, app.store, "RETURNING job, announced", report)
+    app.worker(order, ship).run_until_idle(timeout=10)
+
+    assert run.status == "completed"
+
+
 def test_a_message_does_not_lock_a_run_that_a_worker_has_claimed(app):
     """That worker's writes would be rejected, as often as a fan-out's items report."""
     order = seawall.Workflow("order", app.store)
@@ -178,6 +225,17 @@ def test_a_message_does_not_lock_a_run_that_a_worker_has_claimed(app):
     app.store.execute("UPDATE {jobs} SET state = 'delayed'")
     assert messages.announce([parent]).run(app.store) == set()
     assert app.store.read("SELECT id FROM {jobs} WHERE state = 'ready'") == [(parent,)]
+
+
+def test_a_locked_job_of_a_live_worker_does_not_count_as_unheld(app):
+    job = app.ping.enqueue()
+    [claim] = claims.claim(claims.Subscription("other", ["ping"], "w", 1), 1, 0).run(app.store)
+    assert unheld(app.store) == 1
+
+    job.cancel(conn=app.conn)
+    claims.renew(app.store, {claim: 10**12})
+
+    assert unheld(app.store) == 0
 
 
 def test_a_locked_job_is_handed_back_afterwards(app):

@@ -77,6 +77,7 @@ class PostgresStore(SqlStore):
             "in": "= ANY(ARRAY(SELECT id FROM {}))",
             "unlocked": "= ANY(ARRAY(SELECT id FROM {}))",
             "ended": "pg_visible_in_snapshot(CAST({} AS xid8), pg_current_snapshot())",
+            "has_row_locks": "1 = 1",
             "for_update": "FOR UPDATE",
             "for_share": "FOR SHARE",
             "skip_locked": "FOR UPDATE SKIP LOCKED",

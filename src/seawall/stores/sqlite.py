@@ -143,6 +143,7 @@ class SqliteStore(SqlStore):
             "in": "IN (SELECT id FROM {})",
             "unlocked": "IS NOT NULL",
             "ended": "1 = 1",
+            "has_row_locks": "1 = 0",
             "for_update": "",
             "for_share": "",
             "skip_locked": "",

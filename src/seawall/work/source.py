@@ -136,6 +136,10 @@ class Runner(ABC):
         """On any thread: return how many claims use a slot, but only wait for the database."""
         return 0
 
+    def has_runs_to_wake(self) -> bool:
+        """Whether it will make jobs ready that the store does not count as work yet."""
+        return False
+
     @abstractmethod
     def lost(self, claim: Claim) -> None:
         """On any thread: the store no longer has `claim` as running. It may have just completed."""

@@ -282,6 +282,7 @@ class Poller:
             batch.add(sweeps.has_work(served), partial(self._after_work_check, SYSTEM_CLOCK.now()))
 
     def _after_work_check(self, asked_at: int, has_work: bool) -> None:
+        has_work = has_work or any(runner.has_runs_to_wake() for runner in self.runners)
         if not has_work and not self._sources.held and self._maintenance.is_done():
             self._idle_at = asked_at
             self._worker.found_idle()

@@ -11,6 +11,7 @@ from seawall.core.durations import SECOND
 from seawall.stores.sql import Rows, SqlStore
 from seawall.work.jobs.schema import WORKFLOW_PREFIX
 from seawall.work.storage.jobs import RATE_SECONDS
+from seawall.work.storage.locks import LEASE_HAS_EXPIRED
 from seawall.work.storage.scans import MAX_INTEGER, distinct
 
 MAX_COUNTED = 1500
@@ -32,7 +33,8 @@ _OF_QUEUE = f"""SELECT 'task', value, 0, 0 FROM ({_READY_TASKS}) AS tasks
         FROM {_head("run_at", f"{_DELAYED} AND run_at <= {{now}}", "run_at")}
     UNION ALL SELECT 'running', '', count(*), 0 FROM {_head("1", "state = 'running'", "queue")}
     UNION ALL SELECT 'unheld', '', count(*), {{now}} - min(lease_until)
-        FROM {_head("lease_until", "state = 'running'", "queue")} WHERE lease_until <= {{now}}
+        FROM {_head("id, fence, lease_until", "state = 'running'", "queue")}
+        WHERE {LEASE_HAS_EXPIRED}
     UNION ALL SELECT 'dead', '', count(*), 0
         FROM {_head("1", "state = 'dead' AND finished_at IS NOT NULL", "finished_at")}
     UNION ALL SELECT 'succeeded', '', count(*), {{now}} - min(finished_at)

@@ -49,7 +49,7 @@ LEASE_HAS_EXPIRED = f"lease_until <= {{now}} AND {_NO_EXTENSION % 'x.valid_until
 NOT_LOCKED_RECENTLY = _NO_EXTENSION % f"x.added_at > {{now}} - {_RECENTLY}"
 
 _LOCKED = f"""{FREE_OF_WANTED} SELECT id FROM {{jobs}}
-    WHERE id {{in wanted}} AND id NOT IN (SELECT id FROM free)"""
+    WHERE {{has_row_locks}} AND id {{in wanted}} AND id NOT IN (SELECT id FROM free)"""
 _DELETE_OLD = f"""WITH old AS MATERIALIZED (SELECT number AS id FROM {{lease_extensions}}
         WHERE valid_until <= {{now}} - {_RECENTLY} {{skip_locked}})
     DELETE FROM {{lease_extensions}} WHERE number {{in old}}"""

@@ -63,9 +63,10 @@ class SignalResult(NamedTuple):
 
 #: Workers lock only such runs of others. A claimed run's own write would be rejected for the lock.
 IS_UNCLAIMED = "state <> 'running'"
+_HAS_MESSAGE = "(SELECT 1 FROM {messages} WHERE job = id AND taken_at IS NULL LIMIT 1) = 1"
 # A run that has begun has an odd rank, ahead of the new runs of its priority. See `runs.NewStart`.
 # An earlier statement must have locked the job. Otherwise this could miss that it was just parked.
-WAKE = f"""{free_jobs("woken", IS_UNCLAIMED)}
+WAKE = f"""{free_jobs("woken", f"{IS_UNCLAIMED} AND {_HAS_MESSAGE}")}
     UPDATE {{jobs}} SET state = 'ready', rank = -priority - c.urgent, finished_at = NULL,
         run_at = CASE WHEN state = 'ready' THEN run_at ELSE {{now}} END
     FROM {{each woken(run TEXT, urgent BIGINT)}} AS c

@@ -179,9 +179,10 @@ _READ = f"""WITH {_STARTS},
 _LENGTHS = """SELECT w.run, (SELECT length FROM {runs} WHERE job = w.run)
     FROM {each wanted(run TEXT)} AS w"""
 
-# A statement that locks a run may not see the signal of whoever held that lock a moment before. So
-# a run whose signals are counted is locked, and marked as locked, by an earlier statement.
-_RESERVE = f"{FREE_OF_WANTED} UPDATE {{runs}} SET writer = :reserver WHERE job {{in free}}"
+# A statement that locks a run may not see the signal or the renewal of whoever held that lock a
+# moment before. If those matter, the run is locked, and marked as locked, by an earlier statement.
+_RESERVE = f"""{FREE_OF_WANTED} UPDATE {{runs}} SET writer = :reserver
+    WHERE {{has_row_locks}} AND job {{in free}}"""
 # A run with a parent has no retention of its own. It is deleted with its parent.
 _ACCEPT = (
     free_jobs("changes")
@@ -192,7 +193,8 @@ _ACCEPT = (
     FROM {each changes(run TEXT, base BIGINT, claim BIGINT, next BIGINT, standing TEXT, at BIGINT,
         limit_at BIGINT, asked TEXT, wrong TEXT, seen BIGINT, reserved BIGINT)} AS c
     WHERE job = c.run AND job {unlocked free} AND length = c.base AND %s
-    AND (c.reserved = 0 OR writer = :reserver) AND (c.seen IS NULL OR c.seen = (SELECT count(*)
+    AND (c.reserved = 0 OR writer = :reserver OR NOT {has_row_locks})
+    AND (c.seen IS NULL OR c.seen = (SELECT count(*)
         FROM {messages} AS m WHERE m.job = c.run AND taken_at IS NULL AND kind <> 'report'))
     RETURNING job"""
 )
@@ -317,18 +319,17 @@ def lengths(jobs: Iterable[str]) -> Operation[dict[str, int | None]]:
 def append_claimed(appends: Sequence[Append]) -> Operation[Written]:
     """A scheduler's write, under its claims."""
     moves = [each.move for each in appends if each.move is not None]
-    return _write(appends, _ACCEPT_FROM_SCHEDULER, [_MOVE] if moves else [], moves=moves)
+    signalled = [each for each in appends if each.seen is not None and each.takes_signals]
+    return _write(appends, _ACCEPT_FROM_SCHEDULER, [_MOVE] * bool(moves), signalled, moves=moves)
 
 
 def append_and_requeue(
     appends: Sequence[Append], term: tuple[str, int] | None
 ) -> Operation[Written]:
     """The supervisor's write, which revokes claims that are still expired or overdue."""
-    if term is None:
-        return _write(appends, _ACCEPT_FROM_STAND_IN, [_REQUEUE])
-    return _write(
-        appends, _ACCEPT_FROM_SUPERVISOR, [_REQUEUE], term_name=term[0], term_fence=term[1]
-    )
+    accept = _ACCEPT_FROM_STAND_IN if term is None else _ACCEPT_FROM_SUPERVISOR
+    name, fence = term or (None, None)
+    return _write(appends, accept, [_REQUEUE], appends, term_name=name, term_fence=fence)
 
 
 def append_from_outside(
@@ -350,14 +351,18 @@ def append_from_outside(
 
 
 def _write(
-    appends: Sequence[Append], accept: str, job_updates: Sequence[str], **more: Any
+    appends: Sequence[Append],
+    accept: str,
+    job_updates: Sequence[str],
+    lock_first: Sequence[Append] = (),
+    **more: Any,
 ) -> Operation[Written]:
     """Return the operation for `appends`. The statement `accept` decides which are stored."""
     summaries = [(each.summary, each) for each in appends]
     checkpoints = [
         (s.job, CHECKPOINT, s.length, it.checkpoint) for s, it in summaries if it.checkpoint
     ]
-    reserved = {s.job for s, it in summaries if it.seen is not None and it.takes_signals}
+    reserved = {each.summary.job for each in lock_first}
     values = {
         "writer": (token := os.urandom(8).hex()),
         "reserver": f"-{token}",

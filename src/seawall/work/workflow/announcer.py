@@ -27,6 +27,9 @@ class Announcer:
         self._sent_at: dict[str, int] = {}
         self._retry_at = 0
 
+    def __bool__(self) -> bool:
+        return bool(self._sent_at)
+
     def add(self, jobs: Iterable[str]) -> None:
         """Note that these runs have just been sent a message, and were not woken."""
         for job in jobs:

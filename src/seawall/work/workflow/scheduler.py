@@ -119,6 +119,9 @@ class Scheduler(Runner):
         waiting = {run.claim for run in self._pending.copy()}.union(self._notified.copy())
         return max(len(waiting) - self._ending, 0)
 
+    def has_runs_to_wake(self) -> bool:
+        return bool(self._announcer)
+
     def allowance(self, wanted: int, backlog: int) -> int:
         if self.error is not None or not self._steps.group.accepting:
             return 0
