@@ -197,7 +197,7 @@ def test_missed_ticks_are_stored_in_bounded_transactions_that_notify_workers(wor
     world.clock.advance(most + 1)
 
     assert mine._pass() == SOON
-    assert world.store.read("SELECT count(*) FROM {jobs}") == [(most,)]
+    assert world.store.read("SELECT state, priority FROM {jobs}") == [("ready", 0)] * most
     assert notified() == ["q" if kind == "jobs" else "workflow:close"]
 
 

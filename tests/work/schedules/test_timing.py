@@ -146,7 +146,7 @@ def test_latest_does_not_walk_through_a_long_outage():
         ({"cron": "@daily", "tz": "Europe"}, "must be a time zone"),
         ({"cron": "@daily", "tz": "../Berlin"}, "must be a time zone"),
         ({"cron": "@daily", "tz": "localtime"}, "must be a time zone"),
-        ({"every": 0}, "every is 0"),
+        ({"every": "9ms"}, "every is '9ms'"),
         ({"every": "1d", "tz": "Europe/Berlin"}, "use cron"),
         ({"every": 5, "missed": "some"}, "one of latest, all, skip"),
         ({"every": 5, "overlaps": True}, "Did you mean overlap"),

@@ -24,6 +24,8 @@ class Story:
     def __init__(self, workflow, input=None, scope=None, **start):
         self.clock, self.scope = ManualClock(), scope
         self.state, self.entries, self.agents = RunState(), [], {}
+        #: The agents that have reported the end of a call that they left running.
+        self.leftovers = []
         start = {"input": input, "nonce": NONCE, "grace": nanos(workflow.settings.lease), **start}
         if workflow.settings.deadline:
             start["deadline"] = nanos(workflow.settings.deadline)
@@ -50,7 +52,9 @@ class Story:
         for key, step_state in self.state.running.items():
             action = self.plan.actions[key]
             context = StepContext("trip", "r", self.plan, self.state, action, self.scope)
-            self.agents[" ".join(key)] = Agent(action, step_state, context, print)
+            self.agents[" ".join(key)] = Agent(
+                action, step_state, context, print, self.leftovers.append
+            )
         return list(map(in_short, self.decision.entries))
 
     def outcome(self, attempt, ending=None):

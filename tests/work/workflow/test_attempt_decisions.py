@@ -1,5 +1,6 @@
 """The entries that start, end and retry one attempt. Their data is a stored format."""
 
+from datetime import date
 from types import SimpleNamespace
 from uuid import UUID, uuid5
 
@@ -9,12 +10,15 @@ import seawall
 from seawall.core.durations import SECOND
 from seawall.work import RunConflict, StoredValueMismatch
 from seawall.work.workflow import commands
+from seawall.work.workflow.agent import Agent
 from seawall.work.workflow.decider import Decision
 from tests.work.workflow.shop import attempts
 from tests.work.workflow.story import NONCE, Story
 
 NO = seawall.PermanentError("no")
 OPEN = seawall.CallNotPermitted("open", retry_after=0)
+AFTER_A_LOST_REPLY = seawall.BulkheadFull("full")
+AFTER_A_LOST_REPLY.__context__ = TimeoutError()
 
 
 @pytest.fixture
@@ -97,6 +101,7 @@ def test_an_attempt_that_is_found_overdue_late_is_not_extended_first(shop):
     [
         (seawall.Later(5), {"later": True, "doubt": True, "until": 5 * SECOND, "awaited": True}),
         (seawall.Later(6), {"later": True, "doubt": True, "until": 6 * SECOND, "awaited": False}),
+        (AFTER_A_LOST_REPLY, {"error": "seawall.BulkheadFull: full", "doubt": True, "until": 7}),
         (OPEN, {"error": "seawall.CallNotPermitted: open", "until": 7}),
     ],
 )
@@ -109,6 +114,36 @@ def test_a_postponed_attempt_says_when_the_next_starts(shop, error, data):
 
     assert [each.data for each in decision.entries] == [data]
     assert (decision.wake_at, decision.retries) == (data["until"], data.get("awaited", True))
+
+
+def test_an_attempt_that_cannot_load_its_values_is_not_called_and_not_awaited(shop):
+    story, outcomes = Story(shop.workflow("read", input=date), "yesterday"), []
+    first, state = story.agents["step read"], story.state.running["step", "read"]
+    agent = Agent(first.action, state, first.context, lambda _, outcome: outcomes.append(outcome))
+
+    assert not agent.enter()
+    agent.not_started("it was withdrawn")
+
+    story.decide(before=lambda decision: decision.record(*outcomes))
+    assert "the stored input does not fit" in story.data("step postponed read")["error"]
+    assert not story.decision.retries
+
+
+def test_what_an_undo_returns_is_not_stored(shop):
+    story = Story(shop.workflow("flight"))
+
+    story.end("step flight", NO), story.end("undo flight", object())
+
+    assert story.data("undo succeeded flight") == {}
+
+
+def test_a_step_that_a_stopping_worker_did_not_start_is_due_at_once_and_awaited(shop):
+    story = Story(shop.workflow("flight", "hotel"))
+    story.clock.advance(1)
+
+    story.end("step flight", may_start=False)
+
+    assert (story.wakes_at, story.decision.retries) == (1, True)
 
 
 def test_the_wait_doubles_only_with_rejections_in_a_row(shop):

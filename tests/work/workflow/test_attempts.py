@@ -4,16 +4,22 @@ import asyncio
 import logging
 import threading
 import time
+from concurrent.futures import Future
+from contextlib import suppress
+from contextvars import Context
 
 import pytest
 
 import seawall
 from seawall.core.durations import SECOND
 from seawall.work import StoredValueMismatch
+from seawall.work.execution.attempt import CURRENT
+from seawall.work.execution.group import AttemptState
 from seawall.work.workflow import journal, supervisor
 from tests.support.calls import Script
 from tests.work.workflow.rounds import started
 from tests.work.workflow.shop import attempts, kinds
+from tests.work.workflow.story import Story
 
 
 def seconds_until(shop, time):
@@ -360,3 +366,50 @@ def test_only_the_step_that_failed_is_logged(stepped, caplog):
 
     [failure] = [each for each in caplog.messages if "failed" in each]
     assert failure.endswith("step 'hotel' failed with KeyError at attempt 1, its last")
+
+
+def leave_a_call(shop, attempt, call, error=None):
+    """Runs the function of `attempt` as the executor does, with `call` among its threads' calls."""
+    shop.does["flight"] = error or "booked"
+
+    def run():
+        CURRENT.set(AttemptState(attempt, None, None, thread_calls={call}))
+        with suppress(ValueError):
+            asyncio.run(attempt.run_async()) if attempt.is_async else attempt.run()
+
+    Context().run(run)
+
+
+@pytest.mark.parametrize("error", [None, ValueError()], ids=["returns", "raises"])
+@pytest.mark.parametrize("is_abandoned", [False, True], ids=["in time", "abandoned"])
+@pytest.mark.parametrize("is_done", [False, True], ids=["running", "done"])
+def test_the_end_of_a_call_that_a_step_left_running_is_reported_once(
+    storeless, mode, error, is_abandoned, is_done
+):
+    storeless.wrap = mode.function
+    story, call = Story(storeless.workflow("flight")), Future()
+    attempt, reports = story.agents["step flight"], story.leftovers
+    attempt.abandoned_at = 1 if is_abandoned else None
+    if is_done:
+        call.set_result(None)
+
+    leave_a_call(storeless, attempt, call, error)
+    assert reports == []
+    if not is_done:
+        call.set_result(None)
+
+    # The outcome of an abandoned attempt that raises is itself held back until the call ends.
+    is_held_back = is_abandoned and error is not None
+    assert attempt.may_overlap is (is_held_back and not is_done)
+    assert reports == ([] if is_done or is_held_back else [attempt])
+
+
+def test_a_call_that_a_step_with_no_undo_left_running_is_not_watched(storeless):
+    storeless.workflow()
+    storeless.step("flight", undo=False)
+    story, call = Story(storeless.trip), Future()
+
+    leave_a_call(storeless, story.agents["step flight"], call)
+    call.set_result(None)
+
+    assert story.leftovers == []

@@ -5,6 +5,7 @@ import time
 
 import seawall
 from seawall import events
+from seawall.core.durations import MILLISECOND
 from seawall.core.threads.background_loop import BackgroundLoop
 from seawall.work.workflow.dispatcher import EventDispatcher
 from seawall.work.workflow.entries import RUN, JournalEntry
@@ -110,3 +111,17 @@ def test_30000_events_wait_for_a_listener(tmp_path, monkeypatch, caplog):
     dispatcher.dispatch("0", COMPLETED)
 
     assert caplog.messages == ["a listener of workflow 'w' hangs or is slow, so events are dropped"]
+
+
+def test_events_that_another_thread_is_delivering_are_checked_on_every_50_ms(tmp_path, monkeypatch):
+    workflow, _, entered, go_on = blocked_workflow(tmp_path)
+    loops = []
+    monkeypatch.setattr(BackgroundLoop, "wake", lambda loop: loops.append(loop))
+    EventDispatcher(workflow).dispatch("0", COMPLETED * 2)
+    other = threading.Thread(target=workflow.deliver_events)
+    other.start()
+    assert entered.wait(60)
+
+    assert loops[0]._work() == 50 * MILLISECOND
+    go_on.set(), other.join()
+    assert loops[0]._work() is None

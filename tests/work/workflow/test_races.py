@@ -7,11 +7,13 @@ import pytest
 
 import seawall
 from seawall import RunConflict, RunEnded, RunNotFound
+from seawall.stores import audit_sql
 from seawall.stores.audit import audit_trail
 from seawall.work.storage import messages, plans, run_search, runs
 from seawall.work.workflow import find_run, journal, list_runs
 from seawall.work.workflow.errors import RunChanged
 from seawall.work.workflow.run import Run
+from tests.support.claims import intercept
 from tests.support.notifications import record_notifications
 from tests.work.workflow.rounds import started
 from tests.work.workflow.shop import kinds
@@ -151,11 +153,12 @@ def test_which_signals_are_audited(stepped, order, conn):
     assert run.signal("paid", if_revision=run.record().revision)
     for options in ({}, {"by": "ann"}, {"reason": "by phone"}):
         run.signal("paid", **options)
-    for _ in range(2):
-        run.signal("paid", key="k", by="bob", conn=conn), conn.commit()
+    sent = [run.signal("paid", key="k", by="bob", conn=conn) for _ in range(2)]
+    conn.commit()
+    assert [*sent, run.signal("paid", key="k", by="bob")] == [True, False, False]
     run.cancel()
 
-    with pytest.raises(RunEnded, match="the run is compensating"):
+    with pytest.raises(RunEnded, match="signal 'paid' to run 'a' of workflow 'trip': the run is"):
         run.signal("paid", by="late")
 
     trail = audit_trail(stepped.store, action="signal")
@@ -202,6 +205,48 @@ def test_a_late_signal_leaves_the_reports_of_children_to_a_worker(stepped, order
         "report"
     ]
     assert stepped.store.read("SELECT count(*) FROM {journal}") == [(3,)]
+
+
+def test_an_applications_own_signal_is_one_batch_and_needs_no_audit_table(
+    stepped, order, conn, monkeypatch
+):
+    run = order.start()
+    batches = []
+    intercept(monkeypatch, stepped.store, "{messages}", lambda send: batches.append(1) or send())
+
+    run.signal("paid"), run.signal("paid", conn=conn), conn.commit()
+
+    assert (batches, stepped.store.has(audit_sql.SCHEMA)) == ([1], False)
+
+
+def test_a_persons_first_signal_in_a_transaction_is_audited(stepped, order, conn):
+    order.start().signal("paid", by="ann", conn=conn), conn.commit()
+
+    assert [each.by for each in audit_trail(stepped.store)] == ["ann"]
+
+
+def test_a_new_run_in_a_transaction_is_not_read_back(order, conn, monkeypatch):
+    monkeypatch.delattr(runs, "first_page")
+
+    run = order.start(conn=conn)
+    conn.commit()
+
+    assert run.status == "pending"
+
+
+def test_a_workers_entry_from_outside_is_tried_again_after_a_pause(stepped, order, monkeypatch):
+    worker, run = started(stepped, "a")
+    monkeypatch.setattr("seawall.work.poll.SYSTEM_CLOCK", stepped.clock)
+    just_before(monkeypatch, runs, "append_from_outside", worker.step)
+
+    def recover(draft):
+        draft.write("run", "recovered")
+
+    draft = journal.append_command(stepped.store, "workflow:trip:a", "me", recover)
+
+    assert (draft.base, kinds(run)[4:], stepped.clock.sleeps) == (4, ["run_recovered"], [0.002])
+    monkeypatch.delattr(runs, "append_from_outside")
+    assert journal.append_command(stepped.store, "workflow:trip:a", "me", id).entries == []
 
 
 def test_only_a_write_that_gives_workers_something_to_do_notifies_them(stepped, order, conn):

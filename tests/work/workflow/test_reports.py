@@ -9,13 +9,14 @@ import pytest
 
 import seawall
 from seawall import ConfigError, events
+from seawall.stores.audit import audit_trail
 from seawall.work import RunConflict
 from seawall.work.payloads import InvalidPayload
-from seawall.work.workflow import find_run, search, step_functions
+from seawall.work.workflow import count_runs, find_run, search, step_functions
 from seawall.work.workflow.actions import RunAction, require_unchanged
 from seawall.work.workflow.bulk import apply_to_runs
 from seawall.work.workflow.dispatcher import EventDispatcher
-from seawall.work.workflow.entries import JournalEntry
+from seawall.work.workflow.entries import JournalEntry, RunStatus
 from seawall.work.workflow.errors import RunChanged, RunNotFound
 from seawall.work.workflow.journal import job_of
 from seawall.work.workflow.plan import describe_outline
@@ -98,6 +99,13 @@ def test_items_are_counted_and_know_their_parent(shop):
     assert run.record().children == {"pay": {"completed": 3}}
     assert item.record().parent == {"workflow": "trip", "id": "a", "step": "pay", "index": 1}
     assert "delete" not in actions(item)
+    with pytest.raises(RunConflict, match="is a child of run 'a' of workflow 'trip', and is del"):
+        item.delete()
+    everything = search.search_children(shop.store, job_of("trip", "a"), None, None, 5, None)
+    assert [each.input_index for each in everything] == [0, 1, 2]
+    for step, status in ((7, None), (None, "done")):
+        with pytest.raises(ConfigError):
+            search.search_children(shop.store, job_of("trip", "a"), step, status, 5, None)
     assert asyncio.run(run.children_async("pay", "completed")) == run.children()
     assert run.children("other") == run.children(status="running") == []
 
@@ -127,6 +135,9 @@ def test_an_action_says_whether_it_did_anything(shop, mode, action):
     assert replies == [True, False]
     shop.work()
     assert "ann" in [each.by for each in run.history()]
+    [audited] = audit_trail(shop.store)
+    named = {"signal": "ok"} if action == "signal" else {"approval": "ok"} if arguments else {}
+    assert (audited.action, audited.details) == (action, named)
 
 
 @pytest.mark.parametrize("action", ["retry", "resolve"])
@@ -428,8 +439,25 @@ def test_a_summary_agrees_with_the_record_and_an_action_selects_by_status(shop):
 
     for name in ("id", "version", "status", "started_at", "awaiting", "errors", "tags", "revision"):
         assert getattr(summary, name) == getattr(record, name), name
-    assert [it.id for it in search.select_runs(shop.store, "delete")] == ["done"]
+    assert summary.updated_at == record.updated_at
+    [done] = search.select_runs(shop.store, "delete", status="completed")
+    shop.store.execute("UPDATE {plans} SET served_until = 0")
+    assert {it.id: it.stranded for it in shop.trip.runs()} == {"done": False, "waits": True}
+    assert done.revision == shop.trip.get("done").record().revision
+    assert count_runs(shop.store)["trip"] == dict.fromkeys(RunStatus, 0) | {
+        "waiting": 1,
+        "completed": 1,
+    }
     assert search.select_runs(shop.store, "retry", status="waiting").items == []
+
+
+def test_the_partition_of_a_run_is_shown_and_found_by_a_text(shop):
+    trip = shop.workflow("pay")
+    trip.start(id="a", partition="tenant-7"), trip.start(id="b")
+
+    found = [search.partition_of(shop.store, job_of("trip", id)) for id in "ab"]
+
+    assert (found, [it.id for it in trip.search(text="tenant")]) == (["tenant-7", None], ["a"])
 
 
 def test_a_run_is_not_stranded_while_a_worker_has_its_version(shop):

@@ -221,6 +221,42 @@ def test_a_wait_does_not_time_out_while_the_run_has_unread_messages(shop):
     assert story.data("signal received")["late"] is True
 
 
+def test_a_late_signal_is_not_reported_as_unused_again_at_the_end(shop):
+    shop.workflow("first")
+    shop.step("confirm", signal="paid")
+    story = Story(shop.trip)
+    receive(story, "signal", "paid", 1), cancel(story), receive(story, "signal", "paid", 2)
+
+    story.end("step first"), story.end("undo first")
+
+    assert story.data("run compensated") == {"unused": ["paid"]}
+
+
+def test_what_a_run_that_is_being_undone_refuses(shop):
+    shop.workflow("first")
+    shop.step("pay", approval="ok")
+    story = Story(shop.trip)
+    cancel(story)
+
+    with pytest.raises(RunConflict, match="it is compensating, so the approval 'ok' is too late"):
+        answer(story, "granted")
+    with pytest.raises(RunConflict, match="it is compensating, and does not need attention"):
+        story.command(commands.resolve, None, None)
+
+
+def test_an_alternative_may_still_ask_for_its_approval_after_a_condition_has_held(shop):
+    shop.workflow()
+    shop.step("train", instead_of=shop.step("flight", when=len), approval="ok")
+    story = Story(shop.trip)
+    story.end("condition flight", True)
+
+    assert answer(story, "granted") == ["approval granted"]
+
+
+def test_a_child_that_has_not_completed_can_be_cancelled_by_itself(shop):
+    assert cancel(Story(shop.workflow("pack"), **CHILD)) == ["run compensating", "run reported"]
+
+
 def test_an_unused_approval_is_not_reported_as_an_unused_signal(shop):
     shop.workflow("first")
     shop.step("pay", approval="ok")
@@ -416,6 +452,32 @@ def test_a_cancelled_parent_tells_each_child_once_and_does_not_finish_their_step
     assert payout.hear("pay", 2, "completed") == ["children told pay"]
 
 
+def test_the_others_are_cancelled_as_soon_as_one_item_is_being_undone(payout):
+    assert payout.hear("pay", 0, "compensating") == ["run compensating", "children told pay"]
+    assert payout.hear("pay", 1, "compensated") == []
+
+    assert payout.hear("pay", 0, "stuck_compensating", errors=["x"]) == ["undo started first"]
+    payout.end("undo first")
+    assert payout.state.errors[1:] == ["step 'pay': item 0 needs attention: x"]
+
+
+@pytest.mark.parametrize("pivot", [False, True])
+def test_a_run_asks_for_a_person_only_when_the_children_of_all_its_steps_are_at_rest(shop, pivot):
+    shop.workflow()
+    shop.step("first", pivot=pivot)
+    for name in ("pay", "mail"):
+        shop.step(name, each=len, group="g")
+    story = Story(shop.trip)
+    story.end("step first"), story.end("items pay", [1]), story.end("items mail", [1])
+    if not pivot:
+        cancel(story), story.hear("mail", 0, "compensating")
+
+    assert story.hear("pay", 0, "needs_attention") == []
+    assert (
+        story.hear("mail", 0, "completed" if pivot else "compensated")[-1] == "run needs_attention"
+    )
+
+
 def test_a_stuck_item_may_be_past_a_pivot_so_nothing_is_undone_around_it(payout):
     cancel(payout)
 
@@ -466,7 +528,10 @@ def test_a_child_past_its_pivot_that_a_person_has_undone_stays_undone(shop):
     story = Story(shop.trip)
     story.end("items shipping", [None]), cancel(story)
     story.hear("shipping", 0, "completed", past_pivot=True)
-    story.command(commands.resolve, None, None), story.decide()
+    story.command(commands.retry, None)
+    assert story.decide()[-1] == "run needs_attention"
+    story.command(commands.resolve, None, None)
+    assert story.decide()[-1] == "run compensated"
 
     assert story.hear("shipping", 0, "completed", past_pivot=True) == ["run compensated"]
 

@@ -218,6 +218,33 @@ def test_a_commit_renews_the_lease_only_when_a_quarter_of_it_has_passed(stepped)
         leases.append((until - began) / SECOND)
 
     assert (leases, worker.running) == ([8, 10.5, 17.5], ["r d"])
+    assert stepped.store.read("SELECT worker FROM {jobs}") == [("me",)]
+
+
+@pytest.mark.parametrize(("undo", "state"), [(None, "succeeded"), (KeyError(), "dead")])
+def test_the_job_of_a_run_that_needs_attention_is_dead(stepped, undo, state):
+    stepped.workflow("flight")
+    worker, _ = started(stepped, "a")
+    for error in (KeyError(), undo):
+        worker.finish(error=error)
+        worker.round()
+
+    assert stepped.store.read("SELECT state FROM {jobs}") == [(state,)]
+
+
+@pytest.mark.parametrize("error", [None, KeyError()])
+def test_a_parent_goes_ahead_of_its_ready_items_only_if_one_has_failed(stepped, error):
+    stepped.workflow()
+    stepped.step("pay", each=lambda ctx: [1, 2], undo=False)
+    worker, _ = started(stepped, "a")
+    worker.step()
+    worker.start(1)
+    worker.finish(error=error)
+    worker.round(after=1)
+
+    [claim] = worker.claim(1)
+
+    assert (claim.id == "workflow:trip:a") is (error is not None)
 
 
 @pytest.mark.parametrize(("pause", "running"), [(7.5, ["a flight"]), (8, [])])
@@ -367,6 +394,19 @@ def test_a_run_that_may_not_start_its_next_step_does_not_keep_its_worker_busy(st
     assert worker.running == ["a slow"]
     worker.round(after=0.001)
     assert worker.running == ["a slow", "a flaky"]
+
+
+def test_a_worker_may_have_one_workflow_twice_unless_its_functions_differ(stepped):
+    def declare(item):
+        stepped.workflow().step(name="pay", each=len)(item)
+        return stepped.trip
+
+    declare(ascii)
+    worker = stepped.rounds()
+
+    assert declare(ascii).create_runner(worker)
+    with pytest.raises(seawall.ConfigError, match="defined twice"):
+        declare(repr).create_runner(worker)
 
 
 def test_a_worker_that_cannot_run_the_workflow_claims_nothing(stepped):

@@ -143,6 +143,8 @@ def test_a_name_is_checked_against_the_code_and_the_runs_own_version(shop, order
     for send, message in (
         (lambda: new.signal("new", "paid"), "no signal 'paid'; it has settled"),
         (lambda: new.signal("new", "boss"), "is an approval"),
+        (lambda: new.signal("old", "payed"), "no signal 'payed'; it has paid"),
+        (lambda: find_run(shop.store, "old").signal("payed"), "no signal 'payed'; it has paid"),
         (lambda: old.signal("payed"), "no signal 'payed'; it has paid"),
         (lambda: old.signal("paid", key=""), "key"),
         (lambda: shop.workflow("a", signals={"payed": int}).start(), "no step waits for it"),

@@ -124,7 +124,7 @@ class Children:
                 self.by_status[ChildStatus.RUNNING][number] = None
         elif entry.event == "told":
             self._apply_command(entry.data["command"], entry.data["numbers"], position)
-        elif entry.event == "reported":
+        else:
             self._apply_report(entry.data)
 
     def repair(self, command: ChildCommand, result: Any, is_undoing: bool) -> None:

@@ -55,9 +55,9 @@ class Action:
     is_async: bool
     rules: RetryRules
     complete_by: int
-    pivot: bool = False
+    pivot: bool
     #: Of a step: the type of its result.
-    result: Converter = UNTYPED
+    result: Converter
 
 
 @dataclass(frozen=True, slots=True, eq=False)

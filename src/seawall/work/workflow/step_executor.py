@@ -133,11 +133,11 @@ class RunAgents:
         self,
         state: RunState,
         now: int,
-        messages: Sequence[Message] = (),
+        messages: Sequence[Message],
         *,
-        has_unread: bool = False,
-        draining: bool = False,
-        closing: bool = False,
+        has_unread: bool,
+        draining: bool,
+        closing: bool,
     ) -> Decision:
         """Decide what happens next, at the database's time `now`.
 
@@ -163,7 +163,7 @@ class RunAgents:
         decision.advance(may_start=may_start, has_slot=self._has_slot)
         return decision
 
-    def apply_decision(self, decision: Decision, now: int, *, may_launch: bool = True) -> None:
+    def apply_decision(self, decision: Decision, now: int, *, may_launch: bool) -> None:
         """Start and stop agents to match a decision that the store has accepted."""
         owner, state = self._owner, decision.state
         running = {step_state.fence: key for key, step_state in state.running.items()}
