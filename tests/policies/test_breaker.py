@@ -515,6 +515,34 @@ def test_a_long_healthy_run_changes_neither_the_window_nor_what_listeners_receiv
     assert (policy.state, policy.metrics.failed_calls) == ("CLOSED", 0)
 
 
+def test_a_listener_or_a_predicate_that_comes_after_a_healthy_run_sees_the_next_success(breaker):
+    listened, judged = breaker(), breaker()
+    succeed(listened, 5), succeed(judged, 5)
+    received = record(listened)
+    judged.update(record_result_predicate=lambda result: True)
+
+    succeed(listened), succeed(judged)
+
+    assert (types_of(received), judged.state) == (["SUCCESS"], "OPEN")
+
+
+def test_a_success_belongs_to_the_second_in_which_it_ends(breaker, clock):
+    policy = breaker(sliding_window_type="TIME_BASED", sliding_window_size=1)
+
+    for _ in range(2):
+        policy.call(clock.advance, 0.6)
+
+    assert policy.metrics.buffered_calls == 1
+
+
+def test_the_time_that_a_call_waits_for_its_own_client_is_left_out(breaker, clock):
+    with (policy := breaker()).guard() as call:
+        clock.advance(5)
+        call.ticket = policy.resume_timing(call.ticket, 3 * 10**9)
+
+    assert policy.metrics.total_successful.seconds == 2
+
+
 def test_slow_calls_are_counted_separately_by_outcome(breaker, clock):
     policy = breaker(sliding_window_size=10, slow_call_duration_threshold=1)
 

@@ -220,6 +220,7 @@ def test_no_mix_of_finishing_cancelling_timing_out_and_resizing_loses_a_permit(s
 
 def test_a_permit_that_is_used_again_emits_its_event_again(clock, mode):
     bulkhead = make(clock)
+    mode.call(bulkhead, int)
     received = record(bulkhead)
 
     mode.call(bulkhead, int)

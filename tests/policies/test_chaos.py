@@ -4,6 +4,8 @@ import pickle
 import pytest
 
 import seawall
+from seawall.core.gate import UNTRACKED
+from seawall.core.waits import block
 from seawall.testing import ManualClock
 from tests.support.calls import Script, record, types_of
 
@@ -22,6 +24,11 @@ def test_nothing_is_injected_until_it_is_switched_on(mode, clock):
 
     chaos.update(enabled=False)
     assert mode.run(guarded) == "answer"
+
+
+@pytest.mark.parametrize("settings", [{"error_rate": 100}, {"enabled": True}])
+def test_a_call_that_gets_no_fault_is_not_tracked_even_without_the_fast_path(settings):
+    assert block(seawall.Chaos("c", **settings).admit((), {})) is UNTRACKED
 
 
 def test_being_on_is_logged(caplog):

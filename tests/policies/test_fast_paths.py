@@ -66,6 +66,11 @@ def after_a_rejection(bulkhead):
         return fail(bulkhead)
 
 
+def full_adaptive_bulkhead(clock):
+    (bulkhead := seawall.AdaptiveBulkhead("a", clock=clock, max_limit=1)).try_admit()
+    return bulkhead
+
+
 def breaker(clock, **settings):
     return CircuitBreaker("b", clock=clock, **{"sliding_window_size": 3} | settings)
 
@@ -129,6 +134,11 @@ FAILURES = {
     "breaker that is open": (breaker, 15),
     "bulkhead": (lambda c: Bulkhead("h"), 5),
     "bulkhead that is full": (lambda c: Bulkhead("h", max_concurrent_calls=0), 9),
+    "bulkhead's key that is full": (
+        lambda c: Bulkhead("h", max_concurrent_calls=0).for_key("k"),
+        17,
+    ),
+    "adaptive bulkhead that is full": (full_adaptive_bulkhead, 16),
     "limiter": (lambda c: limiter(c).weighted(1), 7),
     "limiter that is spent": (lambda c: limiter(c, limit_for_period=1), 18),
     "retry of a rejection": (

@@ -10,7 +10,6 @@ import sqlite3
 import threading
 import time
 import weakref
-from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import celery.exceptions
@@ -408,20 +407,27 @@ def test_a_response_that_loses_is_closed(clock, hedge):
     assert not winner.is_closed
 
 
-@pytest.mark.parametrize("timeout", [0.5, 1])
-def test_no_hedge_starts_after_the_deadline(clock, hedge, timeout):
-    limiter = seawall.TimeLimiter("t", clock=clock, timeout_duration=timeout, inline=True)
-    release, calls = threading.Event(), []
-    guarded = seawall.Pipeline(limiter, hedge)(lambda: calls.append(1) or release.wait(10))
-    with ThreadPoolExecutor(1) as pool:
-        future = pool.submit(guarded)
-        clock.wait_for_waiters()
-        clock.advance(1)
-        eventually(lambda: clock.waiting == 0)
-        release.set()
-        future.exception()
+@pytest.mark.parametrize(("timeout", "hedges"), [(0.5, 0), (1, 0), (1.000000001, 1)])
+def test_no_hedge_starts_after_the_deadline(clock, hedge, timeout, hedges):
+    async def main():
+        with seawall.TimeLimiter("t", clock=clock, timeout_duration=timeout, inline=True).guard():
+            call = await start_and_hedge(hedge, (attempts := Attempts()).fetch)
+            attempts[0].set_result("first")
+            return await call
 
-    assert (len(calls), hedge.metrics.started_hedges) == (1, 0)
+    assert (asyncio.run(main()), hedge.metrics.started_hedges) == ("first", hedges)
+
+
+def test_a_thread_that_lost_does_not_hold_up_a_retry(clock, hedge):
+    retry = seawall.Retry("r", wait_duration=0, result_predicate="busy".__eq__)
+    call = Track(Sync(), clock, seawall.Pipeline(retry, hedge))
+    call.pass_delay(attempts=2)
+    call.end(1, "busy")
+    eventually(lambda: len(call.endings) == 3 or call.outcome)
+    call.end(-1, "answer")
+
+    assert call.result() == "answer"
+    call.over.set()
 
 
 def test_a_time_limit_cancels_every_attempt_and_the_breaker_inside_records_it(clock, hedge):

@@ -359,6 +359,7 @@ class TestBulkhead:
                 mode.call(guard, str, "b")
             assert each.for_key("a").metrics.available_concurrent_calls == 0
 
+        assert each.for_key("unused").metrics.available_concurrent_calls == 1
         assert each.metrics.keys == 0
 
     @pytest.mark.parametrize("seed", range(5))

@@ -1,5 +1,6 @@
 """When each waiting caller of a rate limiter is served or rejected, on a simulated event loop."""
 
+import asyncio
 from contextlib import ExitStack
 
 import pytest
@@ -7,9 +8,9 @@ import pytest
 import seawall
 from seawall import Pipeline
 from seawall.core.durations import SECOND, nanos
-from seawall.core.waits import ready
+from seawall.core.waits import block, ready
 from seawall.policies.limiter.acquirer import PermitAcquirer
-from seawall.policies.limiter.permit_store import LocalPermitStore
+from seawall.policies.limiter.permit_store import NO_KEY, LocalPermitStore
 from seawall.simulation.loop import VirtualClock, VirtualLoop
 
 RESERVING = ["atomic", "token_bucket", "sliding_window"]
@@ -176,6 +177,14 @@ class TestRefunds:
 
         assert timeline.outcomes() == [0]
 
+    def test_a_refund_that_one_poll_has_found_serves_every_waiter(self, timeline):
+        store = WatchedStore(timeline, limiter := timeline.limiter(2, 10, 60))
+        store.poll_interval, elsewhere = 3 * SECOND, block(store.reserve(NO_KEY, 2, 0))
+        timeline.call(limiter, 2)
+        timeline.at(1, lambda: block(store.refund(elsewhere)))
+
+        assert timeline.outcomes() == [3, 3]
+
     @pytest.mark.parametrize("can_tell", [True, False])
     def test_only_the_first_waiter_polls_for_the_refunds_of_other_processes(
         self, timeline, can_tell
@@ -185,6 +194,19 @@ class TestRefunds:
         timeline.call(limiter, 3)
 
         assert (timeline.outcomes(), store.looks) == ([0, 10, 20], [3, 6, 9, 13, 16, 19])
+
+
+def test_a_clock_with_a_sleep_of_its_own_does_the_waiting():
+    class SkippingClock(seawall.Clock):
+        async def sleep_async(self, duration):
+            sleeps.append(duration / SECOND)
+
+    sleeps, rate = [], {"limit_for_period": 1, "limit_refresh_period": 4}
+    limiter = seawall.RateLimiter("l", clock=SkippingClock(), algorithm="token_bucket", **rate)
+
+    asyncio.run(limiter.acquire_async(2))
+
+    assert len(sleeps) == 1
 
 
 class TestTwoLimiters:

@@ -133,6 +133,8 @@ def test_failing_after_max_attempts_is_counted_once(retry, mode):
     assert (raised.value.attempts, raised.value.result) == (3, "bad")
     assert types_of(heard) == ["RETRY", "RETRY", "ERROR"]
     assert policy.metrics.failed_calls_with_retry == 1
+    with pytest.raises(OSError):
+        mode.call(policy, Script(OSError()))
 
 
 def test_backoff_needs_no_wait_duration_and_its_cap_no_multiplier(retry, clock):

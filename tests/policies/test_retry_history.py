@@ -136,7 +136,7 @@ class Interrupt(BaseException):
     pass
 
 
-@pytest.mark.parametrize("ending", ["interrupt", "interrupted wait", "rejection"])
+@pytest.mark.parametrize("ending", ["interrupt", "interrupted wait", "rejection", "success"])
 def test_an_earlier_error_is_freed_without_the_garbage_collector(ending):
     class Outage(Exception):
         def __init__(self):
@@ -150,7 +150,8 @@ def test_an_earlier_error_is_freed_without_the_garbage_collector(ending):
     def work():
         if seawall.current_attempt() == 1:
             raise Outage
-        raise Interrupt if ending == "interrupt" else seawall.CallNotPermitted
+        if ending != "success":
+            raise Interrupt if ending == "interrupt" else seawall.CallNotPermitted
 
     errors = weakref.WeakSet()
     gc.disable()

@@ -264,6 +264,7 @@ def test_a_call_can_forbid_its_repetition_or_ask_for_a_wait(clock, retry, budget
     fail(lambda: guard.call(payment), 1)
 
     assert (payment.calls, budget.metrics.permitted_attempts) == (1, 0)
+    assert guard.metrics.failed_calls_without_retry == isinstance(failure, OSError)
     assert guard.call(Request(failure, 200)) == 200
     assert clock.sleeps == [4]
 

@@ -353,6 +353,11 @@ class TestReturnedStreams:
             list(retry.call(script))
         assert script.calls == 3
 
+    def test_one_that_opens_at_once_is_retried_too(self, retry):
+        retry.call(int)
+
+        assert list(retry.call(Script(Stream(ConnectionError()), Stream(1)))) == [1]
+
     def test_an_argument_that_the_opening_has_read_forbids_a_repeat(self, retry):
         script = Script(Stream(ConnectionError()), Stream(1))
 

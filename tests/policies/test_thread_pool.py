@@ -271,7 +271,7 @@ def test_an_unused_pool_ends_its_core_threads_and_starts_them_again(monkeypatch)
         assert pool.call(int) == 0
 
 
-def test_queued_calls_run_in_their_order_of_arrival(gate):
+def test_queued_calls_run_in_their_order_of_arrival(gate, caplog):
     order = []
     with make(queue=3) as pool:
         pool.submit(gate.wait)
@@ -279,7 +279,7 @@ def test_queued_calls_run_in_their_order_of_arrival(gate):
             pool.submit(order.append, number)
         gate.set()
 
-    assert order == [0, 1, 2]
+    assert (order, caplog.messages) == ([0, 1, 2], [])
 
 
 def test_a_smaller_queue_keeps_its_calls_and_takes_no_more(gate):
