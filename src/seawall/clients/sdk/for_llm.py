@@ -124,14 +124,15 @@ class _LlmCall(SdkCall):
         self._library, self._client, self._base = library, client, base
         self._cast_to, self._keywords = cast_to, keywords
         fields = options.__dict__  # A pydantic model is slow to report a missing field.
-        retries = fields["max_retries"]
-        if type(retries) is int or client.max_retries:
+        if type(retries := fields["max_retries"]) is int or client.max_retries:
             # The SDK switches its retries off for the few operations that are not safe to repeat.
             self._is_sent_once = retries == 0
             options = _changed(options, max_retries=0)
         self._options = options
-        body = fields["json_data"] if isinstance(fields["json_data"], dict) else {}
-        body = {**body, **extra} if (extra := fields["extra_json"]) else body
+        if not isinstance(body := fields["json_data"], dict):
+            body = {}
+        if fields["extra_json"]:
+            body = {**body, **fields["extra_json"]}
         request = LlmRequest(fields["url"].partition("?")[0], body, fields["headers"], client)
         if protection.tokens is not None and fields["method"].lower() == "post":
             request._estimate = llm_usage.estimate(request.operation, body)

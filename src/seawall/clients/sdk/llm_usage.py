@@ -7,7 +7,6 @@ from seawall.clients.sdk.request import Usage
 from seawall.clients.sdk.tokens import DEFAULT_OUTPUT_TOKENS, MAX_COUNT, count_in, input_tokens
 
 _GENERATING = ("/completions", "/responses", "/responses/compact", "/messages", "/complete")
-_MAX_OUTPUT = ("max_completion_tokens", "max_output_tokens", "max_tokens", "max_tokens_to_sample")
 _REMAINING = (b"x-ratelimit-remaining-tokens", b"anthropic-ratelimit-tokens-remaining")
 # The events of the Responses API whose `response` has the final usage.
 _LAST_EVENTS = ("response.completed", "response.incomplete", "response.failed")
@@ -20,11 +19,14 @@ def estimate(path: str, body: Mapping[str, Any]) -> int | None:
     # A message can also be added to a stored thread, which runs no model.
     if "model" not in body and path.endswith("/messages"):
         return None
-    output = DEFAULT_OUTPUT_TOKENS
-    for name in _MAX_OUTPUT:
-        if name in body and type(count := body[name]) is int and 0 < count <= MAX_COUNT:
-            output = count
-            break
+    output = (
+        body.get("max_completion_tokens")
+        or body.get("max_output_tokens")
+        or body.get("max_tokens")
+        or body.get("max_tokens_to_sample")
+    )
+    if type(output) is not int or not 0 < output <= MAX_COUNT:
+        output = DEFAULT_OUTPUT_TOKENS
     if "n" in body or "best_of" in body:
         output *= count_in(body, "best_of", "n") or 1
     return input_tokens(body) + output
@@ -47,14 +49,20 @@ def tokens_in(usage: object) -> int | None:
         return None
     if type(total := usage.get("total_tokens")) is int and 0 <= total <= MAX_COUNT:
         return total
-    output = count_in(usage, "output_tokens", "completion_tokens")
-    return None if output is None else output + _input_in(usage)
+    output = usage.get("output_tokens", usage.get("completion_tokens"))
+    if type(output) is not int or not 0 <= output <= MAX_COUNT:
+        return None
+    return output + _input_in(usage)
 
 
 def _input_in(usage: object) -> int:
+    fields, total = usage if isinstance(usage, dict) else getattr(usage, "__dict__", {}), 0
     # Anthropic reports cached input separately. Writing it counts, and reading it does not.
-    written = count_in(usage, "cache_creation_input_tokens") or 0
-    return written + (count_in(usage, "input_tokens", "prompt_tokens") or 0)
+    written = fields.get("cache_creation_input_tokens")
+    for count in (written, fields.get("input_tokens") or fields.get("prompt_tokens")):
+        if type(count) is int and 0 <= count <= MAX_COUNT:
+            total += count
+    return total
 
 
 class StreamUsage:

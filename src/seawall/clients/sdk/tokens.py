@@ -120,13 +120,8 @@ def input_tokens(params: Mapping[str, Any]) -> int:
     characters, values = 0, [*params.values()]
     for value in values:  # The loop also visits what it appends.
         if isinstance(value, str):
-            if not value.isascii():
-                # A token covers fewer characters outside ASCII, and about as many bytes.
-                characters += len(value.encode(errors="replace"))
-            elif (length := len(value)) <= _MAX_WORD or not _is_one_word(value):
-                characters += length
-            else:
-                characters += _MEDIA_TOKENS * _CHARACTERS_PER_TOKEN
+            is_short_text = (length := len(value)) <= _MAX_WORD and value.isascii()
+            characters += length if is_short_text else _characters_in(value)
         elif isinstance(value, dict):
             values += value.values()
         elif isinstance(value, int):  # A prompt can be a list of token numbers.
@@ -138,10 +133,15 @@ def input_tokens(params: Mapping[str, Any]) -> int:
     return (characters + _CHARACTERS_PER_TOKEN - 1) // _CHARACTERS_PER_TOKEN
 
 
-def _is_one_word(text: str) -> bool:
+def _characters_in(text: str) -> int:
+    """Return the length of the English text that has as many tokens as a long or foreign `text`."""
+    if not text.isascii():
+        # A token covers fewer characters outside ASCII, and about as many bytes.
+        return len(text.encode(errors="replace"))
     start = text[:_MAX_WORD]
     # Base64 has both cases and digits. A data URL has it after its comma.
-    return " " not in start and start != start.lower() and not start.isalpha()
+    is_media = " " not in start and start != start.lower() and not start.isalpha()
+    return _MEDIA_TOKENS * _CHARACTERS_PER_TOKEN if is_media else len(text)
 
 
 def count_in(values: Any, *names: str) -> int | None:
