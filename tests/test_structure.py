@@ -18,7 +18,7 @@ ROOT = Path(seawall.__file__).parent
 # Named tuples and enums have public members that begin with an underscore.
 STANDARD = {"_asdict", "_field_defaults", "_fields", "_make", "_replace"}
 # Adapters for other libraries read a few of their private names. These are spelt like one of ours.
-FOREIGN = {"request._timer"}
+FOREIGN = {"headers._list", "request._timer"}
 
 
 @functools.cache
