@@ -156,9 +156,6 @@ def read(store: SqlStore, query: AuditQuery, timeout: int) -> list[AuditEntry]:
     # These are spelled as in the partial indexes.
     levels = f"level = {NOTABLE}" if query.only_notable else f"level < {PART}"
     conditions = ["id <> ''" if query.id else levels, *(f"{each} = :{each}" for each in filters)]
-    if query.id and query.name:
-        # The index of ids is the more selective one.
-        conditions[conditions.index("name = :name")] = "name || '' = :name"
     values = {**filters, "before": query.before, "limit": query.limit}
     rows = store.read(_SELECT % " AND ".join(conditions), values, timeout=timeout)
     return [
