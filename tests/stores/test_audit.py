@@ -354,12 +354,12 @@ def test_redis_is_asked_for_no_more_pages_than_a_query_needs(query, total, sizes
 
     def run_script(arguments):
         before, size, _ = map(int, arguments)
-        asked.append(size)
+        asked.append((min(before - 1, total), size))
         return [f"[{n}, 0, {fields}]" for n in range(min(before - 1, total), 0, -1)[:size]]
 
     audit_redis.read(query, run_script)
 
-    assert asked == sizes
+    assert asked == [(total - 1000 * page, size) for page, size in enumerate(sizes)]
 
 
 @pytest.mark.parametrize(

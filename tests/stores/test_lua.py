@@ -302,10 +302,10 @@ def test_limiters_agree_in_cases_that_chance_seldom_finds(frozen):
 @pytest.mark.parametrize("limit", [2, 200])
 def test_postgresql_grants_free_permits_without_its_general_function(frozen, kind, limit):
     scenario = Scenario(LimitSpec("m", kind, limit, 1000, 10**6))
-    scenario.apply(reserve(1, "counted"))
-    scenario.repeat_in(frozen)
-    scenario.steps.clear()
+    frozen.shared.count_keys("m", TIMEOUT)
     frozen.store.execute("DROP FUNCTION {limiter_apply_op}")
+    unkeyed = scenario.spec._replace(name="never counted")
+    assert frozen.shared.apply_limiter_ops(unkeyed, [reserve(1)], TIMEOUT)[0].permits == 1
     half = [limit // 2]
     steps = [(0, [limit]), (1000, half), (0, half), (1000, half), (500, half), (500, half)]
     steps += [(1000, half * 2)]

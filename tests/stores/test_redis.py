@@ -126,6 +126,7 @@ def test_keys_of_a_newer_release_are_refused_untouched(store, client):
 
     with pytest.raises(seawall.IncompatibleStore, match="newer release"):
         store.ping()
+    assert store.answered_at > 0
     assert admitted(limiter(store), 1) == 0
     assert len(client.keys(f"*{store.namespace}*")) == 1
 
@@ -316,8 +317,9 @@ def test_ping_leaves_no_keys_of_its_own(store, client):
     assert client.keys(f"seawall:{{{store.namespace}}}:*")
 
 
-def test_after_a_lost_reply_a_batch_is_sent_again_unless_it_frees_permits(redis):
-    spec, timeout = LimitSpec("lost", AlgorithmCode.FIXED_WINDOW, 9, 10**10, 1), 30 * SECOND
+@ON_REDIS
+def test_after_a_lost_reply_a_batch_is_sent_again_unless_it_frees_permits(site, redis):
+    spec, timeout = LimitSpec(site.namespace, AlgorithmCode.FIXED_WINDOW, 9, 10**10, 1), 30 * SECOND
     reserve, refund = LimiterOp("", OpCode.RESERVE, 1), LimiterOp("", OpCode.REFUND, 1)
     with Relay(redis.port) as relay, seawall.connect(relay.url(redis.url)) as store:
         store.ping()
@@ -333,7 +335,7 @@ def test_after_a_lost_reply_a_batch_is_sent_again_unless_it_frees_permits(redis)
         until(lambda: relay.counts().open == 0, 10)
 
 
-@on("redis")
+@ON_REDIS
 def test_a_frozen_server_is_said_not_to_answer_in_time(site, store):
     store.ping()
     site.server.pause()

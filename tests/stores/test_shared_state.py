@@ -3,8 +3,10 @@
 import os
 from concurrent.futures import ThreadPoolExecutor
 
+import psycopg
 import pytest
 
+from seawall import StoreUnavailable
 from seawall.core.clock import SYSTEM_CLOCK
 from seawall.core.durations import SECOND
 from seawall.core.shared_state import (
@@ -17,6 +19,7 @@ from seawall.core.shared_state import (
 )
 from seawall.stores.base import IncompatibleStore
 from seawall.stores.sqlite import SqliteStore
+from tests.support.calls import Script
 from tests.support.servers import until
 from tests.support.stores import on
 
@@ -222,3 +225,53 @@ def test_a_record_can_be_the_first_use_of_a_store(store):
     store.shared.put("things", "a", SharedRecord("first", 2**52), TIMEOUT)
 
     assert texts(store.shared) == {"a": "first"}
+
+
+@on("sqlite")
+def test_a_claim_cannot_overwrite_holders_that_came_and_went_after_it_read(store):
+    store.shared.lease_permits(CLAIM, TIMEOUT)
+    seen = store.shared.read("bulkheads", None, TIMEOUT)
+    store.shared.lease_permits(CLAIM._replace(wanted=0), TIMEOUT)
+
+    assert store.shared.compare_and_swap("bulkheads", seen, seen.records, TIMEOUT) == set()
+    assert list(store.shared.read("bulkheads", None, TIMEOUT).records) == ["db"]
+
+
+@on("postgres")
+@pytest.mark.parametrize("asked", ["one key", "two keys", "bulkhead"])
+def test_postgresql_lets_one_caller_at_a_time_decide(site, store, asked):
+    def ask(holder):
+        if asked == "bulkhead":
+            claim = CLAIM._replace(holder=holder, limit=2)
+            return store.shared.lease_permits(claim, TIMEOUT).permits
+        ops = [ONE, ONE._replace(key="b")][: 1 + (asked == "two keys")]
+        return store.shared.apply_limiter_ops(SPEC, ops, TIMEOUT)[0].permits
+
+    assert ask("first") == 1
+    with ThreadPoolExecutor(2) as threads, psycopg.connect(site.url) as conn:
+        # Neither can write until both have started.
+        conn.execute(store.sql_text("SELECT FROM {shared} FOR UPDATE"))
+        answers = threads.map(ask, ["second", "third"])
+        until(
+            lambda: conn.execute("SELECT count(*) > 1 FROM pg_locks WHERE NOT granted").fetchone()[
+                0
+            ]
+        )
+
+    assert sorted(answers) == [0, 1]
+
+
+@on("sqlite")
+def test_the_tables_get_10_seconds_to_be_made_once_the_store_has_answered(store, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(StoreUnavailable):
+        patch.setattr(store, "read", Script(StoreUnavailable("it is down")))
+        texts(store.shared)
+    assert store.shared.answered_at == 0
+
+    timeouts, transaction = [], store.transaction
+    monkeypatch.setattr(
+        store, "transaction", lambda body, timeout: timeouts.append(timeout) or transaction(body)
+    )
+    store.shared.read("things", None, SECOND)
+
+    assert timeouts == [10 * SECOND]
