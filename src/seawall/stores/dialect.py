@@ -23,7 +23,7 @@ indexes, `BIGINT`, `TEXT`, `DOUBLE PRECISION`), with these for the rest:
 | `id {among jobs}` | beside a join with `{each jobs(id TEXT, ...)}`: find the rows by index |
 | `id {in chosen}` | `id IN (SELECT id FROM chosen)`, likewise |
 | `id {unlocked free}` | in place of `among`, if `free` selects those ids with `{skip_locked}` |
-| `{has_row_locks}` | true on PostgreSQL and false on SQLite, to leave out work that only locks need |
+| `{has_row_locks}` | false on SQLite, to leave out work that only row locks need |
 | `{ended xid}` | whether the PostgreSQL transaction in that column is over, for this statement |
 | `{anything_else}` | the table or index of that name, in the store's namespace |
 
