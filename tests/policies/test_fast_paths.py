@@ -1,7 +1,7 @@
 """The usual call does little work, and many calls leave no more objects behind than a few.
 
-Work is counted in calls of the policies' Python functions, each of which costs about as much as a
-policy's own logic. Raise a number here only after `make bench ONLY=policies` has met its targets.
+Work is counted in calls of the Python functions in `COUNTED`, each of which costs about as much as
+a policy's own logic. Raise a number here only after `make bench ONLY=policies` has met its targets.
 """
 
 import contextvars
@@ -20,7 +20,8 @@ from seawall.core import abandoned, unlisted
 from seawall.core.atomics import HAS_GIL
 from tests.support.calls import Script
 
-COUNTED = tuple(str(Path(seawall.__file__).parent / it) for it in ("policies", "core/events.py"))
+PACKAGE = Path(seawall.__file__).parent
+COUNTED = tuple(str(PACKAGE / each) for each in ("policies", "core/classify", "core/events.py"))
 
 
 @pytest.fixture(autouse=True)
@@ -109,7 +110,7 @@ SUCCESSES = {
     ),
     "bulkhead with a listener": (lambda c: heard(Bulkhead("h")), 11),
     "bulkhead's key": (lambda c: Bulkhead("h").for_key("k"), 2),
-    "adaptive bulkhead": (lambda c: seawall.AdaptiveBulkhead("a", clock=c), 12),
+    "adaptive bulkhead": (lambda c: seawall.AdaptiveBulkhead("a", clock=c), 13),
     "limiter": (limiter, 1),
     "limiter with a bucket": (lambda c: limiter(c, algorithm="token_bucket"), 2),
     "limiter with a weight": (lambda c: limiter(c).weighted(lambda: 1), 7),
@@ -124,12 +125,13 @@ SUCCESSES = {
     "retry inside a fallback": (lambda c: Pipeline(Retry("r"), fallback=lambda error: None), 2),
     "retry with a budget": (lambda c: Retry("r", budget=seawall.RetryBudget("b")), 16),
     "retry with a predicate": (lambda c: Retry("r", result_predicate=bool), 10),
+    "standard": (lambda c: seawall.standard("s", clock=c, inline=True), 53),
     "chaos that is off": (lambda c: seawall.Chaos("c"), 1),
 }
 
 # The same for a call that raises an error which the guard ignores or records.
 FAILURES = {
-    "breaker": (lambda c: long_window(c, initial_state="METRICS_ONLY"), 27),
+    "breaker": (lambda c: long_window(c, initial_state="METRICS_ONLY"), 41),
     "breaker that ignores it": (lambda c: breaker(c, ignore_exceptions=OSError), 6),
     "breaker that is open": (breaker, 15),
     "bulkhead": (lambda c: Bulkhead("h"), 5),
@@ -141,11 +143,15 @@ FAILURES = {
     "adaptive bulkhead that is full": (full_adaptive_bulkhead, 16),
     "limiter": (lambda c: limiter(c).weighted(1), 7),
     "limiter that is spent": (lambda c: limiter(c, limit_for_period=1), 18),
+    "retry of a timeout": (
+        lambda c: Pipeline(Retry("r", clock=c), TimeLimiter("t", timeout_duration=0, clock=c)),
+        135,
+    ),
     "retry of a rejection": (
         lambda c: Pipeline(Retry("r", clock=c), Bulkhead("h", max_concurrent_calls=0)),
-        84,
+        107,
     ),
-    "retry": (lambda c: Retry("r", clock=c), 80),
+    "retry": (lambda c: Retry("r", clock=c), 251),
 }
 
 

@@ -24,6 +24,7 @@ import urllib3
 
 import seawall
 from seawall.core import classify
+from seawall.policies.limiter.errors import InvalidRequest
 
 QUESTIONS = {
     "transient": classify.is_transient,
@@ -158,6 +159,7 @@ ODD_ERRORS = [
     (aiohttp.ClientResponseError(None, (), status=0), ""),
     (grpc_error("INTERNAL", "Exception serializing request!"), "malformed"),
     (grpc_error("ABORTED", "Exception serializing request!"), "transient"),
+    (grpc_error("INTERNAL", "a bug"), ""),
     (grpc_error("ABORTED", NO_CONNECTION), "transient"),
     (grpc_error("UNAVAILABLE", NO_CONNECTION), "transient network connect"),
     (grpc_error("UNAVAILABLE", None), "transient network overload"),
@@ -208,8 +210,11 @@ def test_only_a_first_request_that_found_no_connection_was_never_sent(error, nev
     assert classify.was_never_sent(error) is never_sent
 
 
-def test_a_wait_for_a_pool_has_started_nothing():
-    assert not classify.may_still_be_running(psycopg_pool.PoolTimeout())
+def test_nothing_runs_after_a_wait_for_a_pool_or_a_timeout_that_the_service_reports():
+    reply = {"Error": {"Code": "RequestTimeout"}, "ResponseMetadata": {"HTTPStatusCode": 400}}
+
+    for error in (psycopg_pool.PoolTimeout(), botocore.exceptions.ClientError(reply, "PutObject")):
+        assert classify.is_timeout(error) and not classify.may_still_be_running(error)
 
 
 def aws_error(retries):
@@ -233,6 +238,7 @@ def with_status(status):
 
 DECLINED = seawall.PermanentError
 DOUBTS = [
+    (InvalidRequest(), False),
     (aws_error(retries=0), False),
     (aws_error(retries=1), True),
     (with_request(SimpleNamespace(headers={"x-stainless-retry-count": "1"})), True),

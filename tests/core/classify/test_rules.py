@@ -182,6 +182,7 @@ def test_the_longest_wait_counts_from_now_and_is_found_behind_a_wrapper():
     soon = asking(datetime.now(UTC) + timedelta(hours=1))
 
     assert classify.requested_wait(soon) == pytest.approx(3600, abs=600)
+    assert classify.requested_wait(asking(datetime.fromtimestamp(107, UTC)), now=100) == 7
     for waits in ([1, 2], [2, 1]):
         assert classify.requested_wait(ExceptionGroup("", list(map(asking, waits)))) == 2
 
