@@ -408,8 +408,8 @@ def test_a_pivot_that_an_earlier_release_attempted(shop, endings, status):
 
 @pytest.mark.parametrize(
     ("ending", "may_cancel"),
-    [(ConnectionRefusedError(), True), (TimeoutError(), False), ({1}, False)],
-    ids=["not sent", "retried in doubt", "result lost"],
+    [(ConnectionRefusedError(), True), (OPEN, True), (TimeoutError(), False), ({1}, False)],
+    ids=["not sent", "rejected", "retried in doubt", "result lost"],
 )
 def test_a_run_can_be_cancelled_between_attempts_at_its_pivot_only_if_none_took_effect(
     shop, ending, may_cancel

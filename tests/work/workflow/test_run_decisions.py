@@ -336,6 +336,7 @@ def test_a_step_that_a_person_resolves_keeps_the_options_that_it_tried(shop, piv
 
     results = story.agents["step hotel"].context.results
     assert results == dict.fromkeys(["flight", "train"] if pivot else ["flight"], "by hand")
+    assert story.state.past_pivot is pivot
     assert story.end("step hotel") == ["step succeeded hotel", "run completed"]
 
 
@@ -505,6 +506,23 @@ def test_a_report_from_before_the_latest_command_is_dropped(payout):
     assert receive(payout, "report", "pay", {**report, "seen": len(payout.entries)})
 
 
+def test_a_retry_past_the_pivot_starts_failed_children_again_in_their_order(shop):
+    child = shop.workflow("pack", name="shipping")
+    shop.workflow()
+    shop.step("pay", pivot=True)
+    shop.trip.child(child, each=len, max_running=1)
+    story = Story(shop.trip)
+    story.end("step pay"), story.end("items shipping", ["a", "b"])
+    assert story.hear("shipping", 0, "compensated") == ["children started shipping"]
+    story.hear("shipping", 1, "compensated")
+
+    story.command(commands.retry, None), story.decide()
+    story.hear("shipping", 2, "completed", result="A")
+    story.hear("shipping", 3, "completed", result="B")
+
+    assert story.record().results["shipping"] == ["A", "B"]
+
+
 def test_a_child_that_a_person_has_replaced_counts_only_while_it_is_busy_again(shop):
     child = shop.workflow("pack", name="shipping")
     shop.workflow()
@@ -549,6 +567,9 @@ def test_an_alternative_waits_until_the_child_that_it_replaces_is_undone(shop):
 def test_a_child_reports_each_change_and_answers_each_command(shop):
     story, reports = Story(shop.workflow("pack"), **CHILD), []
     assert story.first == ["step started pack"]
+    tell(story, "retry", 6)
+    [(_, _, report)] = outbox.collect(story.plan, "trip", "r", story.decision).messages
+    assert report.data == {"number": 0, "status": "running", "seen": 6}
 
     for act in (
         lambda: tell(story, "retry"),
@@ -608,6 +629,16 @@ def test_a_signal_to_a_run_that_has_completed_is_late(shop):
     story.command(messages.receive, Message("signal", "paid", 1))
 
     assert story.data("signal received")["late"] is True
+
+
+def test_a_run_that_has_ended_gets_no_checkpoint(shop):
+    story = Story(shop.workflow("flight"))
+    for _ in range(50):
+        story.write("run recovered", reason="x")
+
+    story.end("step flight")
+
+    assert story.decision.checkpoint is None
 
 
 def test_a_checkpoint_is_made_only_for_a_long_run_that_is_parked_with_new_entries(shop):
