@@ -129,11 +129,11 @@ def test_a_silent_worker_is_lost_and_then_removed(sql_store, mail, monkeypatch):
     without_goodbye(monkeypatch, mail)
     assert the_worker(sql_store).status == "alive"
 
-    silence(sql_store, 16)
+    silence(sql_store, 15)
     assert the_worker(sql_store).status == "lost"
     assert read_coverage(sql_store).workers_of("mail") == 0
     seawall.Worker(mail).run_until_idle()
-    assert the_worker(sql_store).silent_for >= 16
+    assert the_worker(sql_store).silent_for >= 15
 
     silence(sql_store, 3600)
     assert list_workers(sql_store) == []

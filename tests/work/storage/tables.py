@@ -77,6 +77,12 @@ class Tables:
         rows = sorted(self.store.read(f"SELECT {columns} FROM {{{table}}}"))
         return [row[0] if len(row) == 1 else row for row in rows]
 
+    def writes(self):
+        """Returns a list that gets the statements of each later write."""
+        sent, batch = [], self.store.batch
+        self.store.batch = lambda each, **options: sent.append(each) or batch(each, **options)
+        return sent
+
     def do(self, action, *args, **kwargs):
         """Runs an `Operation`, or a function that takes the store first."""
         if isinstance(action, Operation):

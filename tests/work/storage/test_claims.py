@@ -44,13 +44,13 @@ def test_ready_jobs_are_found_in_the_workers_unpaused_queues(db):
     db.crowd(3, queue="'b'", task="'many'")
     db.job("partitioned", queue="b", task="u", partition_key="p")
     db.job("running", "running", queue="b", partition_key="p")
-    db.job("only running", "running", queue="d", task="u")
+    db.crowd(2, "running", queue="'d'", task="'u'")
 
     def backlogs(first, last, count_running):
         return db.do(claims.find_waiting(QueueRange(first, last), 2, count_running)).backlogs
 
     in_b = [("b", "many", 2, 1, None), ("b", "t", 1, 1, None), ("b", "u", 0, 1, 1)]
-    assert backlogs("b", "d", True) == [*in_b, ("d", "t", 1, 1, None)]
+    assert backlogs("b", "d", True) == [*in_b, ("d", "t", 1, 2, None)]
     assert backlogs("d", "d", False) == [("d", "t", 1, 0, None)]
     assert backlogs("cc", "cd", False) == []
 
@@ -60,9 +60,9 @@ def test_a_queue_is_due_from_the_moment_of_its_first_delayed_job(db):
         db.job(queue, "delayed", queue=queue, run_at=NOW)
     for queue in "bc":
         db.job(f"later {queue}", "delayed", queue=queue, run_at=NOW + 1)
-    db.job("running", "running", queue="c")
+    db.job("ready", queue="c")
 
-    assert db.do(claims.find_waiting(QueueRange("b", "d"), 1, False)) == ([], ["b", "d"])
+    assert db.do(claims.find_waiting(QueueRange("b", "d"), 1, False)).due == ["b", "d"]
 
 
 def test_only_the_due_jobs_of_the_queue_become_ready(db):
@@ -242,7 +242,11 @@ ENDED = {"finished_at": NOW}
         ({}, {"state": "ready", "front": 1, "refund": 1}, {"rank": FRONT, "attempts": 0}),
         ({"priority": 3, "rank": FRONT}, {"state": "ready"}, {"rank": -3}),
         ({"cancelling": 1}, {"state": "ready"}, ENDED | {"state": "cancelled"}),
-        ({"cancelling": 1}, {"state": "running"}, {"lease_until": NOW, "worker": None}),
+        (
+            {"cancelling": 1},
+            {"state": "running", "wait": 5},
+            {"lease_until": NOW + 5, "worker": None},
+        ),
         ({"worker": None}, {"state": "ready"}, {}),
     ],
 )
@@ -288,10 +292,11 @@ def test_progress_and_renewals_change_only_a_current_claim(db, local_clock):
         set(),
     )
 
+    sent = db.writes()
     assert db.changes(claims.renew, dict.fromkeys(mine, 500)) == {"a": {"lease_until": NOW + 500}}
     assert db.result == (lost, [long])
     assert [each.trusted_until for each in mine] == [NOW + 500, NOW + 500, 0, 0]
-    assert db.rows("lease_extensions") == []
+    assert len(sent) == 1
 
 
 def test_an_extension_is_trusted_only_if_the_lease_had_not_ended(db, local_clock):

@@ -11,8 +11,8 @@ MINUTE_AGO = NOW - 60 * SECOND
 
 @pytest.fixture
 def busy(db):
-    """The queues `q` and `r` each have a job on both sides of every limit in time."""
-    for queue in "qr":
+    """Three queues each have a job on both sides of every limit in time."""
+    for queue in "qrs":
         for n, (state, columns) in enumerate(
             [
                 ("ready", {"run_at": MINUTE_AGO}),
@@ -81,7 +81,7 @@ def test_the_load_of_a_workflow_has_its_parked_runs_by_plan_and_its_runs_by_stat
 
     [rows] = db.do(loads.of_queues, [RUNS])
 
-    assert [row[1:3] for row in rows if row[0] == "delayed task"] == [("new", 1), ("p", 1)]
+    assert [row[1:] for row in rows if row[0] == "delayed task"] == [("new", 1, 0), ("p", 1, 0)]
     statuses = [("waiting", 2), ("running", 1), ("completed", 0)]
     assert db.do(loads.of_workflows, ["w"], list(dict(statuses))) == [statuses]
     assert db.do(run_search.count, ["w", "none"]) == [dict(statuses[:2]), {}]
@@ -139,6 +139,12 @@ def test_the_last_partition_that_is_reached_is_counted_by_itself(db, monkeypatch
     found = db.do(job_search.count_partitions, "q", "" if rows else "a")
 
     assert found == ([*rows, ("b", min(size, 3), 0, 0)], True)
+
+
+def test_partitions_are_counted_up_to_10_000_jobs(db):
+    db.crowd(10_001, "delayed", partition_key="'p'", partition_position=1)
+
+    assert db.do(job_search.count_partitions, "q", "") == ([("p", 0, 10_000, 0)], True)
 
 
 def test_the_first_job_of_a_partition_is_the_earliest_and_of_equals_the_running_one(db):

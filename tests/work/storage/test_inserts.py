@@ -48,7 +48,8 @@ def test_each_option_is_stored(db, options, columns):
 def test_a_batch_keeps_its_order_and_in_an_ordered_queue_joins_the_end(db, ordered, first):
     db.job("old", partition_key="p", partition_position=NOW + 7)
 
-    db.do(add(new("a", partition="p"), new("b", partition="p"), ordered=ordered))
+    options = {"ordered": True} if ordered else {}
+    db.do(add(new("a", partition="p"), new("b", partition="p"), **options))
 
     rows = db.rows("jobs", "id, run_at, partition_position")
     assert rows[:2] == [("a", NOW, first), ("b", NOW + 1, first + 1)]
@@ -125,6 +126,7 @@ def test_a_rejected_batch_changes_no_job(db, limit):
     assert db.changes(add(new("a", key="k"), new("b", **DEBOUNCED), new("c"), **limit)) == {}
     assert db.result == ([None] * 3, frozenset(), "max_depth" in limit, "term" in limit)
     assert db.changes(add(new("a"), new("b"), new("c"), **limit)) == {}
+    assert db.result.ids == [None] * 3
 
 
 def test_a_batch_that_just_fits_is_stored_under_a_current_term(db):
@@ -142,7 +144,7 @@ def test_a_batch_that_just_fits_is_stored_under_a_current_term(db):
 def test_the_depth_counts_the_unfinished_jobs_of_its_own_queue(db, key):
     for state in STATES:
         db.job(state, state)
-        db.job(f"other {state}", state, queue="r")
+        db.crowd(2, state, queue="'r'")
     for name, held in (("a", 0), ("r", 9)):
         db.add("queue_depths", name=name, held=held, recount_at=0)
 
@@ -186,3 +188,22 @@ def test_dead_jobs_that_are_promised_to_run_again_make_the_next_producer_count(d
 
     assert db.rows("queue_promises") == [("q", "x", 2), ("r", "x", 2)]
     assert db.rows("queue_depths", "held") == [2, 2]
+
+
+@pytest.mark.parametrize(("keys", "replaced"), [("a", True), ("ab", False)])
+def test_a_full_queue_takes_new_values_only_for_a_single_debounced_job(db, keys, replaced):
+    for key in "ab":
+        db.job(key, debounce_key=key, debounce_until=NOW)
+
+    changes = db.changes(add(*(new(f"new {key}", debounce_key=key) for key in keys), max_depth=2))
+
+    assert changes.keys() == ({"a"} if replaced else set())
+
+
+@pytest.mark.parametrize(
+    ("keys", "max_depth", "locks"), [("a", None, False), ("ab", None, True), ("a", 9, True)]
+)
+def test_a_debounce_first_locks_its_jobs_only_if_it_needs_another_lock(keys, max_depth, locks):
+    operation = add(*(new(key, debounce_key=key) for key in keys), max_depth=max_depth)
+
+    assert ("{for_update}" in operation.statements[0][0]) is locks

@@ -2,12 +2,14 @@
 
 import pytest
 
-from seawall.core.audit import Actor
+import seawall
+from seawall.core.audit import Actor, NewEntry
 from seawall.core.audit.actors import Bulk
-from seawall.work.storage import features, job_actions, job_metadata
-from tests.work.storage.tables import NOW, STATES
+from seawall.work.storage import features, job_actions, job_metadata, run_deletion, schema
+from tests.work.storage.tables import NOW, STATES, Tables
 
 ANN = Actor.checked("ann", None)
+BULK = Bulk("token", {})
 CANCELLED = {"cancelling": 1, "state": "cancelled", "finished_at": NOW}
 DUE = {"state": "ready", "run_at": NOW}
 
@@ -68,10 +70,10 @@ def test_removing_a_debounced_job_releases_only_the_one_that_waited_for_it(db, a
 
 @pytest.mark.parametrize(
     ("action", "bulk", "kept"),
-    [("retry", None, "r"), ("delete", Bulk("b", {}), "r"), ("delete", None, "qr")],
+    [("retry", None, "r"), ("delete", BULK, "r"), ("delete", None, "qr"), ("cancel", BULK, "qr")],
 )
 def test_a_retry_or_a_purge_makes_the_producers_count_their_queue_again(db, action, bulk, kept):
-    db.job("a", "dead")
+    db.job("a", "delayed")
     db.do(job_actions.set_paused, "r", True, None, ANN)
     for name in "qr":
         db.add("queue_depths", name=name, held=1, recount_at=0)
@@ -88,8 +90,7 @@ def test_an_action_on_a_state_takes_several_rounds_and_no_later_job(db, monkeypa
         db.job(id, "dead", **{time: at})
     db.job("elsewhere", "dead", queue="r")
     db.job("succeeded", "succeeded")
-    sent, batch = [], db.store.batch
-    monkeypatch.setattr(db.store, "batch", lambda each: sent.append(each) or batch(each))
+    sent = db.writes()
 
     assert db.changes(job_actions.apply_to_state, action, "q", "dead", ANN).keys() == {"a", "b"}
     assert (db.result, len(sent)) == (2, 2)
@@ -128,3 +129,23 @@ def test_deleting_all_work_keeps_the_leases_of_elections(db):
     db.do(features.delete_all_work)
 
     assert [len(db.rows(table)) for table in ("jobs", "runs", "queues", "leases")] == [0, 0, 0, 1]
+
+
+@pytest.mark.parametrize(
+    ("action", "arguments"),
+    [
+        (job_actions.set_paused, ("q", True, None, ANN)),
+        (job_actions.apply, ("cancel", "q", [("a", None)], ANN)),
+        (run_deletion.delete, ("run", None, NewEntry(ANN, "delete", "run", "w", "run"))),
+    ],
+    ids=["pause", "cancel", "delete a run"],
+)
+def test_the_first_action_in_a_store_creates_its_audit_trail(tmp_path, action, arguments):
+    with seawall.connect(tmp_path / "store.db") as store:
+        store.ensure(schema.JOBS), store.ensure(schema.RUNS)
+        db = Tables(store)
+        db.job("a")
+        db.run("run", "succeeded")
+
+        assert db.do(action, *arguments)
+        assert db.rows("audit", "actor") == ["ann"]

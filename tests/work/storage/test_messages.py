@@ -28,8 +28,9 @@ def test_only_the_untaken_messages_of_the_named_runs_are_read_and_counted(db):
 
     assert [each.data for each in read] == ["first", "r", "last", None]
     assert db.do(messages.waiting(["a", "all taken"])) == {"a"}
-    assert db.do(messages.lock_for_signal("a", "paid")) == (4, 1)
     assert db.do(run_search.untaken_signals, "a", 1) == [("sent", 2, "ann", "last", 2)]
+    db.message("a")
+    assert db.do(messages.lock_for_signal("a", "paid")) == (4, 2)
 
 
 def test_a_key_belongs_to_one_signal_name_of_one_run(db):
@@ -39,6 +40,7 @@ def test_a_key_belongs_to_one_signal_name_of_one_run(db):
     db.message("a", key="other")
 
     assert [db.do(signal("k")) for _ in range(2)] == [(True, False, None), (False, True, None)]
+    assert list(db.do(messages.find_unannounced)) == [{"a"}]
 
 
 def test_a_run_receives_a_thousand_signals(db):
@@ -60,6 +62,7 @@ def test_a_run_receives_a_thousand_signals(db):
     ],
 )
 def test_a_signal_wakes_and_announces_only_its_own_run(db, state, rank, change):
+    db.run("ended", "succeeded")
     for id in ("bystander", "a"):
         db.run(id, state, {"priority": 4, "rank": rank})
     db.message("bystander", announced=0)
@@ -86,12 +89,13 @@ def test_announcing_wakes_the_parked_runs_that_have_messages_and_reports_claimed
 
     assert changes == {"parked": {"state": "ready", "rank": -1, "run_at": NOW}}
     assert db.result == {"claimed"}
-    assert list(db.do(messages.find_unannounced)) == [{"bystander", "claimed"}]
+    told = db.store.read("SELECT job FROM {messages} WHERE announced = 1 ORDER BY job")
+    assert told == [("all taken",), ("claimed and told",), ("not started",), ("parked",)]
 
 
 @pytest.mark.parametrize(("count", "sizes", "reads"), [(199, [199], 1), (201, [200, 1], 2)])
 def test_unannounced_messages_are_found_200_at_a_time(db, monkeypatch, count, sizes, reads):
-    db.repeat("messages", count, job="n", kind="'signal'", name="'n'", sent_at=1, announced=0)
+    db.repeat("messages", count, job="-n", kind="'signal'", name="'n'", sent_at=1, announced=0)
     sent, read = [], db.store.read
     monkeypatch.setattr(db.store, "read", lambda *a, **k: sent.append(a) or read(*a, **k))
 
@@ -110,11 +114,11 @@ def aging(db):
     return db
 
 
-def test_a_signal_waits_seven_days_for_its_run_to_start(aging, monkeypatch):
+def test_a_signal_waits_seven_days_for_its_run_to_start(aging):
     assert aging.changes(messages.drop_expired, table="messages") == {1: None, 2: None}
 
-    monkeypatch.setattr(aging.store, "batch", None)  # With none left, it writes nothing.
-    assert not aging.do(messages.drop_expired)
+    sent = aging.writes()
+    assert (aging.do(messages.drop_expired), sent) == (False, [])
 
 
 @pytest.mark.parametrize(("job", "dropped"), [("a", {1: None}), ("started", {})])

@@ -72,7 +72,7 @@ def test_a_change_that_may_let_a_job_start_gives_its_partition_a_turn(db, before
     else:
         db.set("jobs", state=after)
 
-    assert db.rows("partitions", "turn_at") == ([] if turn_at is None else [turn_at])
+    assert db.rows("partitions", "name, turn_at") == ([] if turn_at is None else [("a", turn_at)])
 
 
 @pytest.mark.parametrize("last", ["ready", "delayed", None])
@@ -165,6 +165,13 @@ def test_a_partition_with_only_the_jobs_of_other_workers_keeps_its_place(line):
     add(line, "a1", task="other")
 
     assert (line.do(partitions.has_turn(mine())), claim(line)) == (False, ([], 0, 0))
+
+
+def test_a_delayed_job_does_not_cost_an_unordered_partition_its_turn(line):
+    for id, state in (("a1", "delayed"), ("a2", "ready"), ("a3", "ready")):
+        add(line, id, state)
+
+    assert claim(line, 1) == (["a2"], 1, 0)
 
 
 def test_a_repeated_turn_is_deleted_and_claims_nothing(line):

@@ -6,7 +6,10 @@ import psycopg
 import pytest
 
 from seawall.core.audit import Actor, NewEntry
+from seawall.core.audit.actors import Bulk
 from seawall.core.durations import SECOND
+from seawall.stores.adapters import adapt
+from seawall.stores.joined import JoinedStore
 from seawall.work.jobs.claims import Claim, JobResult, PartitionLimits
 from seawall.work.jobs.new_job import NewJob
 from seawall.work.storage import (
@@ -83,7 +86,6 @@ def test_a_worker_passes_over_every_row_that_is_locked(db, other):
         claims.claim(MINE, 9, 0),
         claims.release_debounced("q", [("t", "k")]),
         claims.complete([JobResult("running", 1, state) for state in ("succeeded", "dead")]),
-        claims.set_progress([("running", 1, "1")]),
         partitions.claim("postgresql", MINE, 9, 0),
         partitions.claim("postgresql", MINE._replace(partitions=PartitionLimits(1, True)), 9, 0),
         sweeps.sweep("q", 0),
@@ -104,6 +106,9 @@ def test_a_worker_passes_over_every_row_that_is_locked(db, other):
         db.do(action)
 
     assert [db.rows(table) for table in tables] == before
+    results = [JobResult(id, 1, "ready") for id in ("running", "gone")]
+    assert db.do(claims.hand_back(results)) == results[:1]
+    assert db.do(claims.set_progress([("running", 1, "1"), ("gone", 1, "1")])) == {"running"}
     claim = Claim("running", 1, 1, "t", None, None, None, False, LATER)
     assert db.do(claims.renew, {claim: SECOND}) == ([], [])
     assert db.rows("lease_extensions", "job") == ["a", "running"]
@@ -166,12 +171,40 @@ def test_a_message_to_a_locked_or_claimed_run_is_left_to_be_announced(db, other)
     assert db.store.read("SELECT id FROM {jobs} WHERE state = 'ready'") == [("free",)]
 
 
+def test_a_worker_locks_only_the_rows_that_it_works_on(db, other):
+    db.do(claims.register(["r"]))
+    for id in ("a", "bystander"):
+        db.job(id, "running")
+    uncommitted = JoinedStore(db.store, adapt(other), adapt(other))
+
+    claims.complete([JobResult("a", 1, "succeeded")]).run(uncommitted)
+    claims.claim(MINE._replace(max_running=9), 1, 0).run(uncommitted)
+
+    assert db.store.read("SELECT id FROM {jobs} {skip_locked}") == [("bystander",)]
+    assert db.store.read("SELECT name FROM {served_queues} {skip_locked}") == [("r",)]
+
+
 def test_the_promises_of_an_open_transaction_add_up_in_their_own_queue(db, other):
     [xid] = other.execute("SELECT CAST(pg_current_xact_id() AS TEXT)").fetchone()
     db.do(inserts.promise("r", 9, xid))
 
     assert [db.do(inserts.reserve("q", count, 5, xid)) for count in (2, 2, 2, 1)] == [1, 1, 0, 1]
     assert db.rows("queue_promises", "queue, jobs") == [("q", 5), ("r", 9)]
+
+
+def test_an_action_in_a_transaction_promises_room_only_for_the_jobs_that_it_retries(db, other):
+    for id in "abc":
+        db.job(id, "dead")
+    db.job("elsewhere", "dead", queue="r")
+    db.do(job_actions.apply, "retry", "r", [("elsewhere", None)], ANN)
+    db.add("queue_depths", name="q", held=1, recount_at=0)
+    joined, bulk = JoinedStore(db.store, adapt(other), adapt(other)), Bulk("token", {})
+
+    job_actions.apply(joined, "delete", "q", [("a", None)], ANN._replace(bulk=bulk))
+    assert db.store.read("SELECT held FROM {queue_depths} {skip_locked}") == [(1,)]
+    job_actions.apply(joined, "retry", "q", [("b", None), ("c", None)], ANN)
+
+    assert db.rows("queue_promises", "queue, jobs") == [("q", 2)]
 
 
 def test_a_job_joins_the_end_of_its_partition_even_if_the_clock_was_set_back(db):

@@ -72,7 +72,7 @@ def test_pruning_deletes_the_runs_and_orphans_that_are_over_and_then_reports_no_
     assert (db.changes(run_deletion.prune, TERM), db.result) == ({}, False)
 
 
-def test_pruning_writes_nothing_while_no_run_can_be_deleted(db, monkeypatch):
+def test_pruning_writes_nothing_while_no_run_can_be_deleted(db):
     db.plan()
     ended(db, "recent", NOW - 9)
     ended(db, "reopened", state="ready")
@@ -82,9 +82,9 @@ def test_pruning_writes_nothing_while_no_run_can_be_deleted(db, monkeypatch):
     ended(db, "ended child", parent="recent")
     ended(db, "other plan", plan="other")
     ended(db, "other workflow", workflow="other")
-    monkeypatch.setattr(db.store, "batch", None)
+    sent = db.writes()
 
-    assert not db.do(run_deletion.prune, TERM)
+    assert (db.do(run_deletion.prune, TERM), sent) == (False, [])
 
 
 def test_ten_plans_with_stale_runs_share_the_200_runs_of_one_pruning(db):
@@ -103,6 +103,14 @@ def test_ten_plans_with_stale_runs_share_the_200_runs_of_one_pruning(db):
 
     assert (len(deleted), len({n % 11 for n in deleted})) == (200, 10)
     assert max(deleted) <= 11 * 20
+
+
+def test_orphans_are_deleted_200_at_a_time(db):
+    db.crowd(201, "succeeded")
+    run = {"workflow": "''", "plan": "''", "status": "''", "length": 1, "writer": "''"}
+    db.repeat("runs", 201, job="'succeeded' || n", parent="''", started_at=1, updated_at=1, **run)
+
+    assert len(db.changes(run_deletion.prune, TERM)) == 200
 
 
 @pytest.mark.parametrize(("limit", "deleted"), [(1, "a"), (3, "a"), (4, "ab"), (5, "abc")])

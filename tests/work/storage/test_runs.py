@@ -217,13 +217,21 @@ def test_a_run_that_takes_messages_is_not_parked_with_a_report_to_take(db, seen,
 def test_messages_are_sent_in_order_and_one_urgent_message_is_enough(db):
     db.run("a", "running")
     db.run("b", "delayed")
-    sent = [NewMessage("b", "command", name, "a", "1", name == "z") for name in "zy"]
+    db.run("c", "delayed")
+    sent = [NewMessage(to, "command", n, "a", "1", n == "z") for to, n in ("bz", "by", "cx", "?w")]
 
     changes = db.changes(runs.append_claimed([append(messages=sent)]))
 
-    assert changes == {"b": {"state": "ready", "rank": -1, "run_at": NOW}}
+    assert changes == {
+        "b": {"state": "ready", "rank": -1, "run_at": NOW},
+        "c": {"state": "ready", "run_at": NOW},
+    }
     assert db.result.unannounced == set()
-    assert db.rows("messages", "position, name, announced") == [(1, "z", 1), (2, "y", 1)]
+    assert db.rows("messages", "position, name, announced") == [
+        (1, "z", 1),
+        (2, "y", 1),
+        (3, "x", 1),
+    ]
 
 
 def test_children_start_in_order_with_their_parents_priority(db):
@@ -240,3 +248,12 @@ def test_children_start_in_order_with_their_parents_priority(db):
         ("c1", "pending", 1, NOW + 1000, "a", 1),
     ]
     assert db.rows("journal")[1:] == [("c0", 0, NOW, "[0]"), ("c1", 0, NOW, "[0]")]
+
+
+def test_only_a_run_that_may_be_parked_or_may_get_a_signal_costs_more_statements():
+    def statements(state, **more):
+        write = append(seen=0, move=JobUpdate("a", state, None, 0, 0), **more)
+        return len(runs.append_claimed([write]).statements)
+
+    least = statements("running", takes_signals=False)
+    assert (statements("running"), statements("delayed")) == (least + 1, least + 2)

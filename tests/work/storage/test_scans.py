@@ -50,6 +50,16 @@ def test_a_scan_goes_on_after_any_row_and_orders_ties_by_id(db, state, wanted):
         assert ids(db, found, after, wanted) == [id for _, id in keys[n:]]
 
 
+def test_a_scan_in_the_order_of_several_columns_goes_on_after_any_row(db):
+    keys = [("", 0, 2, "d"), ("", 1, 1, "b"), ("", 1, 1, "c"), ("", 1, 2, "e"), ("p", 1, 1, "a")]
+    for partition, rank, run_at, id in keys:
+        db.job(id, partition_key=partition, rank=rank, run_at=run_at)
+    [(_, _, scan)] = job_scans(db).ready(None)
+
+    for n, after in enumerate([None, *keys]):
+        assert ids(db, [scan], after) == [key[-1] for key in keys[n:]]
+
+
 def test_a_scan_reads_two_rows_more_than_wanted_and_then_four_times_as_many(db, reads):
     db.crowd(1900, "delayed", run_at="n")
 
@@ -117,6 +127,8 @@ def test_a_key_finds_the_jobs_that_hold_it(db):
     found = candidates(db, job_scans(db, "q").holding_key("k"))
 
     assert {each.id for each in found} == {*STATES[:5], *(f"debounced {it}" for it in STATES[:3])}
+    of_task = ids(db, job_scans(db, "q", "dead").holding_key("k"))
+    assert [id for id in of_task if id in STATES] == ["dead"]
     finished = candidates(db, job_scans(db).finished(STATES[3:], 0, 2**62))
     assert {each.id for each in finished if job_search.holds_key(each)} == {"succeeded", "dead"}
 
@@ -187,6 +199,14 @@ def test_a_runs_errors_partition_and_data_are_read_only_on_request(tagged, by_ta
     assert row("c", True)[2:] in [
         ("waiting", "ec", "pc", FITS, tags, "v") for tags in ("j\nx\nk\nv", "k\nv\nj\nx")
     ]
+
+
+def test_a_run_has_its_own_value_of_each_tag_that_is_searched_for(tagged):
+    build = run_scans({"k": "v", "j": "v"})
+
+    rows = [next(tagged.do(scans.merged, [build.with_job(job)], None, 1)) for job in "bd"]
+
+    assert [row[-2:] for row in rows] == [(None, "v"), ("other", None)]
 
 
 def test_runs_are_loaded_in_order_with_their_own_tags(tagged, monkeypatch):

@@ -62,8 +62,9 @@ def test_an_operators_change_is_counted_and_recorded_only_if_it_is_stored(db):
     pause = schedules.update_audited(row("a", paused=1), entry)
 
     assert changes(db, pause) == {"a": {"revision": 5, "paused": 1, "actions": 1}}
-    assert (db.result, changes(db, pause), db.result) == (True, {}, False)
-    assert db.rows("audit", "name, id") == [("q", "a")]
+    assert (db.result, db.rows("audit", "name, id")) == (True, [("q", "a")])
+    assert (changes(db, pause), db.result, len(db.rows("audit"))) == ({}, False, 1)
+    assert db.rows("schedules", "skipped, actions") == [(0, 0), (0, 1)]
 
 
 def test_a_worker_ends_only_the_declarations_of_its_own_definitions(db):

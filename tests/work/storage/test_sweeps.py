@@ -148,7 +148,8 @@ def test_the_outlook_has_the_next_turn_of_a_partition_that_must_wait(db):
     assert db.do(outlook.read(MINE)) == (False, False, NOW + MILLISECOND + 2)
 
     db.job("in no partition")
-    assert db.do(outlook.read(MINE)).has_ready
+    db.set("partitions", "name = ''", turn_at=NOW + SECOND)
+    assert db.do(outlook.read(MINE)) == (True, False, NOW + MILLISECOND + 2)
 
 
 def test_a_message_that_is_not_announced_is_due_only_for_workflows(db):

@@ -45,6 +45,15 @@ def test_a_worker_is_listed_for_an_hour_and_equal_sources_are_sent_once(db):
     assert db.changes(workers.prune(), table="workers") == {"a": None}
 
 
+def test_a_thousand_old_rows_are_deleted_at_a_time(db):
+    columns = dict.fromkeys((*Identity._fields, *Activity._fields, "poller", "started_at"), "n")
+    db.repeat("workers", 1001, seen_at=1, **columns)
+
+    db.do(workers.prune())
+
+    assert len(db.rows("workers")) == 1
+
+
 def test_the_claims_of_workers_are_their_running_jobs(db):
     db.job("a", "running", attempts=3)
     db.job("left behind", "running", worker=None)
