@@ -26,10 +26,11 @@ class Network:
     def __init__(self, clock):
         self.clock, self.limits = clock, BatchLimits()
 
-    def send(self, size, seconds, fails=False):
+    def send(self, size, seconds, fails=False, may_be_large=False):
         """Returns the timeout that the batch had, and the size limit of the next."""
         self.seconds, self.fails, batch = seconds, fails, self.limits.new_batch()
         batch.admit(size)
+        batch.may_be_large = may_be_large
         batch.add(query("SELECT 1", {}, list))
         with suppress(StoreUnavailable):
             self.limits.send(batch, self)
@@ -46,6 +47,7 @@ class Network:
 @pytest.fixture
 def network(clock, monkeypatch):
     monkeypatch.setattr(operations, "SYSTEM_CLOCK", clock)
+    clock.advance("1h")
     return Network(clock)
 
 
@@ -64,3 +66,27 @@ def test_batches_grow_again_when_large_ones_are_quick(network):
     assert network.send(MAX_BYTES, 1) == (20, MAX_BYTES // 8)
     quick = [network.send(MAX_BYTES, 0.1) for _ in range(4)]
     assert quick == [(20, MAX_BYTES // 4), (5, MAX_BYTES // 2), (5, MAX_BYTES), (5, MAX_BYTES)]
+
+
+@pytest.mark.parametrize(("seconds", "limit"), [(2.499, MAX_BYTES), (2.5, MAX_BYTES // 8)])
+def test_a_failure_counts_as_a_timeout_from_half_the_time(network, seconds, limit):
+    assert network.send(1, seconds, fails=True) == (5, limit)
+
+
+@pytest.mark.parametrize(
+    ("size", "may_be_large", "seconds", "timeout", "grows"),
+    [
+        (2**14, False, 0, 5, False),
+        (2**14 + 1, False, 0, 20, False),
+        (2**15, False, 0, 20, False),
+        (2**15 + 1, False, 0.624, 20, True),
+        (2**15 + 1, False, 0.625, 20, False),
+        (0, True, 0, 20, True),
+    ],
+)
+def test_a_batch_is_large_above_16_kb_and_shows_a_quick_network_above_a_quarter_of_the_limit(
+    network, size, may_be_large, seconds, timeout, grows
+):
+    _, limit = network.send(MAX_BYTES, 5, fails=True)
+
+    assert network.send(size, seconds, may_be_large=may_be_large) == (timeout, limit * (1 + grows))

@@ -49,7 +49,7 @@ def fill(db):
         db.job(f"earlier {n}", "running", debounce_key="k", lease_until=1)
         db.add("lease_extensions", job="earlier 1", claim=1, added_at=NOW, valid_until=NOW + 1)
         db.run(f"late {n}", job={"expires_at": 1, "run_at": n})
-        db.page("late 1", n - 1)
+        db.page("begun", n - 1)
         db.plan(f"old {n}", outline="old")
         db.run(f"parked {n}", "delayed", plan=f"old {n}")
         db.run(f"ended {n}", "succeeded", plan="old 1", status="completed", ended_at=n)
@@ -57,6 +57,7 @@ def fill(db):
         for job in ("parked 1", "child 1"):
             db.message(job, announced=0, data="1")
         db.message("never started", sent_at=n)
+    db.run("begun")
     db.job("debounced", "delayed", debounce_key="k")
 
 
@@ -72,7 +73,7 @@ def reads():
         sweeps.has_work([ORDERED]),
         *(outlook.read(each) for each in (MINE, ORDERED, WORKFLOW)),
         partitions.has_turn(ORDERED),
-        runs.read([("late 1", 0)], 9),
+        runs.read([("begun", 0)], 9),
         messages.waiting(["parked 1"]),
         plans.find_conflicts([plans.PlanRow("w", "new", 1, "", 0)]),
         plans.find_expired_or_overdue(0, 0),
@@ -139,7 +140,7 @@ def test_no_read_waits_for_a_writer(db):
         assert [db.do(action) for action in reads()] == results
 
 
-def test_no_operation_reads_the_jobs_runs_or_messages_of_others(db):
+def test_no_operation_reads_other_queues_other_workflows_or_taken_messages(db):
     crowd, steps = 2000, []
     fill(db)
     for state in ("ready", "delayed", "dead"):
@@ -154,7 +155,9 @@ def test_no_operation_reads_the_jobs_runs_or_messages_of_others(db):
         )
     run = {"workflow": "'z'", "plan": "''", "status": "''", "length": 1, "writer": "''"}
     db.repeat("runs", crowd, job="n", started_at=1, updated_at=1, **run)
-    db.repeat("messages", crowd, job="n", kind="'signal'", name="''", sent_at=1, taken_at=1)
+    db.plan(workflow="z")
+    db.repeat("messages", crowd, job="'parked 1'", kind="'signal'", name="n", sent_at=1, taken_at=1)
+    db.repeat("messages", crowd, job="n", kind="'signal'", name="''", sent_at=NOW)
     for handle in (db.store._reader, db.store._writer):
         handle.connection.set_progress_handler(lambda: steps.append(1), 10)
 

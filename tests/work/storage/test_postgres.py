@@ -171,6 +171,15 @@ def test_a_message_to_a_locked_or_claimed_run_is_left_to_be_announced(db, other)
     assert db.store.read("SELECT id FROM {jobs} WHERE state = 'ready'") == [("free",)]
 
 
+def test_a_stale_turn_is_deleted_only_once_no_producer_holds_it(db, other):
+    db.add("partitions", queue="q", name="p", source=0, turn_at=0)
+    other.execute(db.store.sql_text("SELECT FROM {partitions} FOR KEY SHARE"))
+    assert db.do(partitions.delete_stale_turns(MINE, 9)) == 0
+
+    other.commit()
+    assert db.do(partitions.delete_stale_turns(MINE, 9)) == 1
+
+
 def test_a_worker_locks_only_the_rows_that_it_works_on(db, other):
     db.do(claims.register(["r"]))
     for id in ("a", "bystander"):
@@ -225,3 +234,16 @@ def test_a_job_joins_the_end_of_its_partition_even_if_the_clock_was_set_back(db)
     positions = [(at, "timed"), (LATER, "ahead"), (LATER + 1, "last"), (LATER + 2, "dead")]
     assert db.rows("jobs", "partition_position, id") == positions
     assert db.rows("partitions", "name") == ["", "p"]
+
+
+def test_removing_a_delayed_job_gives_a_turn_and_keeps_the_callers_search_path(db, other):
+    for name in "ab":
+        db.job(name, "delayed", partition_key=name)
+    before = other.execute("SHOW search_path").fetchone()
+
+    other.execute(db.store.sql_text("UPDATE {jobs} SET state = 'cancelled' WHERE id = 'a'"))
+    other.execute(db.store.sql_text("DELETE FROM {jobs} WHERE id = 'b'"))
+    other.commit()
+
+    assert db.rows("partitions", "name") == ["", "a", "b"]
+    assert other.execute("SHOW search_path").fetchone() == before

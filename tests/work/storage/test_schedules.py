@@ -39,7 +39,11 @@ def test_a_worker_reads_the_schedules_that_are_due_requested_or_about_to_be_unde
 def test_a_schedule_is_read_with_the_time_of_its_unfinished_job(db):
     db.job("dead", "dead")
     db.job("running", "running", enqueued_at=5)
-    a, b, c = row("a", last_job="running"), row("b", last_job="dead"), row("c", removed_at=1)
+    a, b, c = (
+        row("a", last_job="running"),
+        row("b", last_job="dead"),
+        row("c", removed_at=1, actions=2),
+    )
     db.do(schedules.insert([a, b, c]))
 
     assert db.do(schedules.read_all()) == (NOW, [a, b], {"a": 5}, None)

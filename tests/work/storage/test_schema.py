@@ -9,6 +9,7 @@ import pytest
 import seawall
 from seawall.core.durations import SECOND
 from seawall.stores.schema import Schema
+from seawall.work.storage import features
 from seawall.work.storage.schema import JOBS, RUNS, is_used
 from tests.work.storage.tables import Tables
 
@@ -47,6 +48,13 @@ def test_the_second_migration_keeps_every_index_and_finds_when_each_run_ended(ol
         assert Tables(store).rows("runs", "job, ended_at") == [("a", None), ("b", 2), ("c", 3)]
         assert Tables(store).rows("jobs", "partition_key") == [""] * 3
         assert names < {name for name, _ in store.read(DEFINITIONS)}
+
+
+def test_deleting_all_work_leaves_a_new_store_ready_for_use(tmp_path):
+    with seawall.connect(tmp_path / "store.db") as store:
+        features.delete_all_work(store)
+
+        assert store.has(JOBS) and store.has(RUNS)
 
 
 def test_asking_whether_tables_are_used_creates_no_others(tmp_path):
