@@ -1,11 +1,8 @@
-"""What holds for all operations: both engines agree, reads take no write lock, and cost is local.
+"""What holds for all operations: both engines agree, reads are sent as reads, and cost is local.
 
 The tables have two rows of every kind. Where a subquery gives several rows in place of one, SQLite
 takes the first, and PostgreSQL fails.
 """
-
-import sqlite3
-from contextlib import closing
 
 from seawall.stores.postgres import PostgresStore
 from seawall.work.jobs.claims import JobResult, PartitionLimits
@@ -131,13 +128,14 @@ def test_postgresql_gives_the_same_results_as_sqlite(db, site, monkeypatch):
         assert server.rows(table, columns) == db.rows(table, columns)
 
 
-def test_no_read_waits_for_a_writer(db):
+def test_no_read_is_sent_as_a_write(db):
     fill(db)
-    results = [db.do(action) for action in reads()]
+    sent = db.writes()
 
-    with closing(sqlite3.connect(db.store.path)) as writer:
-        writer.execute("BEGIN IMMEDIATE")
-        assert [db.do(action) for action in reads()] == results
+    for action in reads():
+        db.do(action)
+
+    assert sent == []
 
 
 def test_no_operation_reads_other_queues_other_workflows_or_taken_messages(db):

@@ -205,6 +205,15 @@ def test_a_postponed_partition_has_no_turn_until_its_wait_is_over(line, clock):
     assert line.do(partitions.has_turn(mine()))
 
 
+def test_each_partition_is_postponed_by_its_own_wait(line):
+    for id in ("a1", "b1"):
+        add(line, id)
+
+    line.do(partitions.postpone("q", {"a": 1, "b": 2}))
+
+    assert turns(line, "turn_at") == [END_OF_LINE + 1, END_OF_LINE + 2]
+
+
 def test_tidying_deletes_only_stale_turns_among_the_first(line):
     for turn_at, name in enumerate("bcd", 2):
         line.add("partitions", queue="q", name=name, source=0, turn_at=turn_at)

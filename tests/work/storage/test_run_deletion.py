@@ -8,6 +8,8 @@ from seawall.work.storage.run_deletion import ORPHAN
 from tests.work.storage.tables import NOW, TERM
 
 ENTRY = NewEntry(Actor.checked("ann", None), "delete", "run", "w", "a")
+CHILD = {"workflow": "''", "plan": "''", "status": "'completed'", "writer": "''"}
+CHILD |= {"length": 1, "started_at": 1, "updated_at": 1}
 
 
 def ended(db, id, at=NOW - 10, state="succeeded", **columns):
@@ -107,20 +109,18 @@ def test_ten_plans_with_stale_runs_share_the_200_runs_of_one_pruning(db):
 
 def test_orphans_are_deleted_200_at_a_time(db):
     db.crowd(201, "succeeded")
-    run = {"workflow": "''", "plan": "''", "status": "''", "length": 1, "writer": "''"}
-    db.repeat("runs", 201, job="'succeeded' || n", parent="''", started_at=1, updated_at=1, **run)
+    db.repeat("runs", 201, job="'succeeded' || n", parent="''", **CHILD)
 
     assert len(db.changes(run_deletion.prune, TERM)) == 200
 
 
-@pytest.mark.parametrize(("limit", "deleted"), [(1, "a"), (3, "a"), (4, "ab"), (5, "abc")])
-def test_one_pruning_makes_a_bounded_number_of_orphans(db, monkeypatch, limit, deleted):
-    monkeypatch.setattr(run_deletion, "_MAX_NEW_ORPHANS", limit)
+@pytest.mark.parametrize(("children", "deleted"), [((10_001, 0), "a"), ((1, 9_999, 1, 0), "ab")])
+def test_one_pruning_deletes_its_first_run_and_more_up_to_10_000_children(db, children, deleted):
     db.elect()
     db.plan()
-    for at, (job, children) in enumerate({"a": 2, "b": 2, "c": 1}.items()):
+    for at, (job, count) in enumerate(zip("abcd", children, strict=False)):
         ended(db, job, at)
-        for n in range(children):
-            ended(db, f"{job}{n}", parent=job)
+        if count:
+            db.repeat("runs", count, job=f"'{job}' || n", parent=f"'{job}'", **CHILD)
 
     assert db.changes(run_deletion.prune, TERM).keys() == set(deleted)
