@@ -242,7 +242,55 @@ class TestApplying:
             app.overrides.release("db")
         stepped.run()
 
+        assert (heard, app.store.sent("compare_and_swap overrides")) == ([], [])
+
+    def test_so_is_a_read_of_an_earlier_store(self, stepped, app):
+        set_override(stepped.store, "db")
+        heard = record(app.breaker)
+        with app.store.holding(POLL):
+            stepped.run("400ms")
+            lose_overrides(stepped)
+            on_a_loop(app.overrides.follow, stepped.process())
+        stepped.run()
+
         assert heard == []
+
+    def test_a_command_from_before_following_is_not_meant_for_this_process(self, stepped):
+        set_override(stepped.store, "db", "CLOSED")
+
+        assert App(stepped, stepped.process(), initial_state="OPEN").breaker.state == "OPEN"
+
+    def test_each_override_ends_in_the_state_that_it_found(self, stepped, app, caplog):
+        app.overrides.force("other")
+        assert messages(caplog) == []
+
+        for before, after in (("DISABLED", "DISABLED"), ("OPEN", "CLOSED")):
+            app.breaker.transition_to(before)
+            timed = app.overrides.force("db", duration=5)
+
+            assert (app.overrides.release("db"), app.breaker.state) == (timed, after)
+
+    def test_the_older_hold_is_announced_when_the_newer_ends(self, stepped, app):
+        other = Overrides(lambda: [app.breaker.backend], lambda: stepped)
+        app.overrides.force("db"), other.force("db", "DISABLED")
+        heard = record(app.breaker)
+
+        other.release("db")
+
+        assert [each.to_state for each in heard] == ["FORCED_OPEN"]
+
+    def test_without_a_store_it_ends_on_time_and_then_nothing_runs(self, stepped):
+        app = App(stepped)
+        app.breaker.transition_to("FORCED_OPEN")
+        app.overrides.force("db", duration=1)
+        stepped.run("1s")
+        assert stepped.runs["overrides"] == 3
+
+        assert app.overrides.status().overrides == {}
+        app.overrides.detach_store()
+        stepped.run("2s")
+
+        assert stepped.runs["overrides"] == 4
 
     def test_a_shared_breakers_own_controller_hears_of_an_action_at_once(self, stepped):
         own, other = stepped.process(), stepped.process()

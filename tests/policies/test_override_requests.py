@@ -58,6 +58,8 @@ def test_the_number_of_names_and_the_length_of_texts_are_bounded(store, monkeypa
         set_override(store, "c")
     with pytest.raises(seawall.ConfigError, match="up to 500"):
         set_override(store, "a", reason="x" * 501)
+    with pytest.raises(seawall.ConfigError, match="by must be text"):
+        set_override(store, "a", by=None)
     assert release_override(store, "c") is None
     assert release_override(store, "a").name == "a"
     status = fleet_status(store)

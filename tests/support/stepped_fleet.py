@@ -6,6 +6,7 @@ waits, and time passes only when all of them wait. The store is a real SQLite fi
 
 import asyncio
 import sqlite3
+from collections import Counter
 from contextlib import closing, contextmanager
 from functools import partialmethod
 from typing import NamedTuple
@@ -58,6 +59,8 @@ class Fleet(ManualClock):
 
     def restart_stopwatch(self):
         self._started_at = self.now()
+        #: How often each kind of background loop has run since then.
+        self.runs = Counter()
 
     @property
     def ms(self):
@@ -138,6 +141,7 @@ class Loop:
         while self._is_woken or delay is not None:
             self._fleet.wait(lambda: self._is_woken, self._fleet.now() + (delay or 0))
             self._is_woken, self._is_working = False, True
+            self._fleet.runs[self._name] += 1
             delay = self._work()
             self._is_working = delay == 0
         self._is_running = False

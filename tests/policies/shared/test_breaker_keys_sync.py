@@ -5,7 +5,7 @@ from contextlib import suppress
 import pytest
 
 from seawall import CallNotPermitted, CircuitBreaker, ConfigError, StoreUnavailable
-from seawall.events import CircuitBreakerKeyStateTransition
+from seawall.events import CircuitBreakerKeyStateTransition, StoreLost
 from seawall.policies.shared.breaker_keys import KeyRecord
 from seawall.policies.shared.keys import digest
 from tests.support.calls import Script, holds_after_fork, record
@@ -149,6 +149,16 @@ class TestReports:
 
         assert (stored(stepped).state, wait_left(a)) == (state, 1.75)
 
+    def test_a_process_that_is_slow_alone_opens_nothing(self, stepped, breakers):
+        slow, good = breakers(2, slow_call_rate_threshold=50)
+        good.for_key("a").call(int)
+        for _ in range(3):
+            slow.for_key("a").call(stepped.advance, "10ms")
+
+        stepped.run("1s")
+
+        assert (stored(stepped).state, counts(stepped)) == ("CLOSED", [(1, 0, 0), (3, 0, 3)])
+
     def test_a_write_has_a_bounded_size(self, stepped, breakers, monkeypatch):
         monkeypatch.setattr("seawall.policies.shared.breaker_keys._MAX_WRITES", 2)
         [a] = breakers(1)
@@ -213,25 +223,28 @@ class TestOpenKeys:
     def test_failed_probes_keep_the_record_and_lengthen_the_wait(self, stepped, breakers):
         growing = {"enable_exponential_backoff": True, "exponential_backoff_multiplier": 2}
         a, b = breakers(2, slow_call_duration_threshold=60, **growing)
-        a.for_key("a").transition_to("OPEN")
-        stepped.run("2001ms")
+        for _ in range(2):
+            a.for_key("a").transition_to("OPEN")
+        stepped.run("4001ms")
 
         with suppress(OSError), b.for_key("a").guard():
-            stepped.run("250ms")
-            assert writes(b) == []
+            stepped.run("500ms")
+            assert (writes(b), b.store.times(READ)[-2:]) == ([], [4000, 4250])
             raise OSError
-        assert wait_left(b) == 4
+        assert wait_left(b) == 8
         stepped.run("2s")
 
-        assert (writes(b), stored(stepped).state) == ([(2500, "a")], "OPEN")
+        assert (writes(b), stored(stepped).state) == ([(4750, "a")], "OPEN")
 
     def test_a_good_probe_closes_the_key_with_one_write(self, stepped, breakers):
         a, b = breakers(2)
         a.for_key("a").transition_to("OPEN")
         stepped.run("2001ms")
 
-        b.for_key("a").call(int)
-        stepped.run("2s")
+        admitted(b.for_key("a"), 1)
+        stepped.run("250ms")
+        admitted(b.for_key("a"), 2)
+        stepped.run("1s")
 
         assert (writes(a), writes(b), a.open_keys()) == ([(0, "a")], [(2250, "a")], {})
 
@@ -295,6 +308,40 @@ class TestByHand:
         a.for_key("a").transition_to("DISABLED")
 
         assert (stored(stepped).state, a.for_key("a").state) == ("DISABLED", "DISABLED")
+
+    def test_a_slow_listener_of_a_peers_change_is_no_outage(self, stepped, breakers):
+        def page_someone(event):
+            heard.append(stepped.ms)
+            stepped.run("1s")
+
+        a, b = breakers(2, store_timeout="250ms")
+        heard = record(a, StoreLost)
+        a.for_key("a").call(int)
+        b.for_key("a").transition_to("FORCED_OPEN")
+        a.subscribe(page_someone, CircuitBreakerKeyStateTransition)
+
+        a.for_key("b").transition_to("CLOSED")
+
+        assert heard == [0]
+
+    def test_a_full_table_keeps_the_key(self, breakers):
+        [a] = breakers(1, max_keys=1)
+        fail(a)
+
+        a.for_key("b").transition_to("FORCED_OPEN")
+
+        assert a.open_keys() == {"b": "FORCED_OPEN"}
+
+    def test_a_reset_during_a_write_clears_that_record_too(self, stepped, breakers):
+        [a] = breakers(1)
+        fail(a)
+
+        with a.store.holding(WRITE):
+            stepped.run("250ms")
+            stepped.start(a.reset)
+        stepped.run()
+
+        assert stored(stepped).reports == {}
 
     def test_a_refused_change_is_never_written(self, stepped, breakers):
         [a] = breakers(1)

@@ -102,7 +102,9 @@ class TestReports:
 
         stepped.run("1s")
 
+        store.close()
         assert (store.sent(OWN), store.times("read breakers")) == ([], [250, 500, 750, 1000])
+        assert stepped.runs["circuit-breaker"] == 0
 
     @pytest.mark.parametrize("is_lazy", [False, True])
     def test_the_first_call_reads_it_if_building_could_not(self, stepped, breaker, is_lazy):
@@ -122,6 +124,7 @@ class TestReports:
         for _ in range(14):
             a.call(int)
             stepped.run("100ms")
+        assert stepped.runs["circuit-breaker"] == 2
         a.store.close()
 
         assert (a.store.times(REPORT), a.store.sent(CHECK)) == ([250, 1250, 1400], [])
@@ -164,6 +167,62 @@ class TestReports:
         assert [each.time for each in reports(a)[1].slices] == [50_000, 0]
         assert not a.store.sent(MERGE)
 
+    def test_only_a_bad_call_wakes_the_background_thread(self, stepped, breakers):
+        [a] = breakers(1, sliding_window_size=100)
+        for call in (be_slow, lambda it: it.call(stepped.advance, "1ms")) * 2:
+            call(a)
+            stepped.run("50ms")
+
+        assert stepped.runs["circuit-breaker"] == 2
+
+    def test_a_report_follows_a_step_of_the_stores_clock_within_a_second(self, stepped, breakers):
+        [a] = breakers(1)
+        stepped.wall_offset -= 60 * SECOND
+        stepped.run("1s")
+
+        fail(a)
+        stepped.run()
+
+        assert reports(a)[0].written == stepped.wall() // 1000
+
+    def test_calls_from_before_the_first_contact_are_reported_afterwards(self, stepped, breaker):
+        store = stepped.process()
+        store.is_cut_off = True
+        fail(a := breaker(store))
+        stepped.run()
+
+        with store.holding("read seawall-store-monitor"):
+            cut_off(stepped, a, False)
+
+        assert reports(a)[0].written == stepped.wall() // 1000
+
+    def test_a_forked_child_does_not_report_its_parents_calls(self, stepped, breakers):
+        [a] = breakers(1)
+        fail(a)
+        stepped.run()
+        a.store.forget_trips()
+
+        assert holds_after_fork(lambda: stepped.run("1s") or not a.store.sent("calls:db"))
+
+    def test_a_success_that_fills_a_failing_window_opens_the_fleet(self, stepped, breakers):
+        [a] = breakers(1)
+        fail(a, 2)
+        stepped.run("2500ms")
+
+        admitted(a, 2)
+
+        assert breakers(1)[0].state == "OPEN"
+
+    def test_a_change_by_hand_is_one_read_and_one_write(self, stepped, breakers):
+        [a] = breakers(1)
+
+        a.transition_to("OPEN")
+
+        assert [each.text.split()[:2] for each in a.store.sent(OWN)] == [
+            ["read", "breakers"],
+            ["compare_and_swap", "breakers"],
+        ]
+
     def test_the_fleet_opens_with_the_cause_and_for_one_wait(self, stepped, breakers):
         first, second, idle = everyone = breakers(3)
         heard = record(second, CircuitBreakerFailureRateExceeded, CircuitBreakerStateTransition)
@@ -197,14 +256,16 @@ class TestReports:
         assert (wait_left(first), wait_left(second), len(heard)) == (0.75, 0.75, 1)
 
     def test_a_process_that_fails_alone_probes_without_the_store(self, stepped, breakers):
-        bad, good = breakers(2)
+        bad, good = breakers(2, slow_call_duration_threshold=60)
         fail(bad, 4)
-        stepped.run("2500ms")
+        cut_off(stepped, bad), cut_off(stepped, bad, False)
+        stepped.run("501ms")
         bad.store.forget_trips()
 
         with bad.guard(), bad.guard():
             assert admitted(bad, 1) == 0
-            stepped.run("1ms")
+            stepped.run("300ms")
+        stepped.run("500ms")
         assert (bad.state, bad.store.sent("breakers compare_and_swap")) == ("CLOSED", [])
         assert len(bad.store.sent(MERGE)) == 1
 
@@ -223,7 +284,9 @@ class TestReports:
             release_override(stepped.store, "db")
             stepped.run("400ms")
         if how == "pooled calls":
-            fail(good)
+            with good.store.holding(CHECK):
+                fail(good)
+                stepped.run("250ms")
         else:
             (bad if how == "by hand" else good).transition_to("OPEN")
         stepped.run("1300ms")
@@ -252,6 +315,7 @@ class TestProbes:
                 stepped.run("50ms")
 
         assert b.store.times(MERGE) == [0, 250, 500]
+        assert not b.store.sent("compare_and_swap breakers")
 
     def test_a_new_half_open_phase_is_sent_at_once(self, stepped, breakers):
         a, b = half_open(stepped, *breakers(2, wait_duration_in_open_state="1ms"))
@@ -323,6 +387,15 @@ class TestProbes:
 
         assert (admitted(a, 2), a.state) == (2, "CLOSED")
 
+    def test_a_suspect_leaves_the_first_probes_to_a_peer_that_came_later(self, stepped, breakers):
+        [a] = breakers(1)
+        fail(a, 4)
+        [b] = breakers(1)
+
+        stepped.run("1s")
+
+        assert (admitted(a, 1), admitted(b, 1)) == (0, 1)
+
     def test_a_forked_child_asks_for_probes_of_its_own(self, stepped, breakers):
         [a] = half_open(stepped, *breakers(1))
 
@@ -337,6 +410,21 @@ class TestOutages:
         cut_off(stepped, a)
 
         assert (admitted(a, 2), a.metrics.total_not_permitted, len(heard)) == (0, 2, 2)
+
+    @pytest.mark.parametrize(("mode", "state"), [("allow", "OPEN"), ("reject", "HALF_OPEN")])
+    def test_the_setting_means_nothing_while_the_store_answers(self, breakers, mode, state):
+        [a] = breakers(1, on_store_error=mode, initial_state=state)
+
+        assert admitted(a, 1) == (state == "HALF_OPEN")
+
+    def test_a_process_still_probes_if_its_isolation_ends_meanwhile(self, stepped, breakers):
+        bad, _ = breakers(2)
+        fail(bad, 4)
+        cut_off(stepped, bad)
+
+        bad.transition_to("HALF_OPEN"), bad.transition_to("HALF_OPEN")
+
+        assert admitted(bad, 1) == 1
 
     def test_allow_counts_calls_but_never_opens(self, stepped, breakers):
         [a] = breakers(1, on_store_error="allow")
@@ -412,14 +500,15 @@ class TestOutages:
 
 class TestPinned:
     def test_a_configured_state_causes_no_request(self, stepped, breakers):
-        [a] = breakers(1, initial_state="METRICS_ONLY")
         breakers(1)[0].transition_to("OPEN")
+        [a] = breakers(1, initial_state="METRICS_ONLY")
 
         fail(a, 5)
         stepped.run("1s")
         a.store.close()
 
-        assert (a.state, a.store.sent(OWN)) == ("METRICS_ONLY", [])
+        assert (a.state, a.store.sent("circuit_breaker:db")) == ("METRICS_ONLY", [])
+        assert (a.store.sent(OWN), stepped.runs["circuit-breaker"]) == ([], 0)
 
     def test_it_ends_with_a_change_by_hand(self, stepped, breakers):
         [a], [b] = breakers(1, initial_state="DISABLED"), breakers(1)
@@ -442,13 +531,29 @@ class TestPinned:
         a.store.forget_trips()
         fail(a, 5)
         stepped.run("300ms")
-        assert a.store.sent(OWN) == []
+        assert stepped.runs["circuit-breaker"] == 0
 
         release_override(stepped.store, "db")
         breaker(wait_duration_in_open_state=60).transition_to("OPEN")
         stepped.run("400ms")
 
         assert a.state == expected
+
+    def test_after_an_override_the_fleets_state_is_read_before_any_call(self, stepped, breakers):
+        [a] = breakers(1, wait_duration_in_open_state=60)
+        a.transition_to("OPEN")
+        set_override(stepped.store, "db", "DISABLED")
+        stepped.run("400ms")
+        release_override(stepped.store, "db")
+
+        with a.store.holding(MERGE):
+            a.store.forget_trips()
+            stepped.run("400ms")
+            assert a.store.times(MERGE) == [400]
+            call = stepped.start(admitted, a, 1)
+        stepped.run()
+
+        assert call.outcome == 0
 
 
 class TestAChangeDuringARequest:
@@ -519,6 +624,16 @@ class TestAChangeDuringARequest:
         stepped.run("250ms")
 
         assert (a.state, breakers(1)[0].state) == ("OPEN", "OPEN")
+
+    def test_a_call_during_a_resets_write_stays_in_the_window(self, stepped, breakers):
+        [a] = breakers(1)
+
+        with a.store.holding("compare_and_swap breakers"):
+            stepped.start(a.transition_to, "CLOSED")
+            a.call(int)
+        stepped.run()
+
+        assert a.metrics.buffered_calls == 1
 
     def test_a_record_that_the_store_has_lost_is_written_again(self, stepped, breakers):
         a, b = breakers(2)

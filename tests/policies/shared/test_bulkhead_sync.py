@@ -87,10 +87,57 @@ def test_a_waiter_polls_ever_more_slowly_and_a_rejected_call_not_at_all(stepped,
         stepped.run("100ms")
         times = waiter.store.times(CLAIM)
         assert waiting.metrics.waiting_calls == 1
+        assert waiter.metrics.keys == (waiting is not waiter)
     stepped.run("100ms")
 
     assert times in ([0, 4, 12, 28, 53, 78], [0, 8, 24, 49, 74, 99])
     assert (call.outcome, claims(hasty)) == (125, [(0, 0, 1)])
+
+
+def test_each_key_has_its_own_times(stepped, bulkheads):
+    a, b = bulkheads(2, max_wait_duration=5)
+
+    with a.guard(), a.for_key("held").guard():
+        with b.for_key("k").guard():
+            call = stepped.start(a.for_key("k").call, lambda: stepped.ms)
+            stepped.run("100ms")
+        stepped.run("100ms")
+
+    held = a.store.sent(CLAIM)[1].args[0].name
+    assert [each.ms for each in a.store.sent(CLAIM) if each.args[0].name == held] == [0, 200]
+    assert call.outcome == 103
+
+
+def test_a_free_permit_goes_to_the_process_that_has_waited_longest(stepped, bulkheads):
+    a, b = bulkheads(2, max_wait_duration=1)
+    order = []
+
+    with a.guard():
+        for each in (b, a):
+            stepped.start(each.call, order.append, each)
+            stepped.run("1ms")
+    stepped.run("100ms")
+
+    assert order == [b, a]
+
+
+def test_a_process_that_only_reads_is_not_counted(stepped):
+    bulkhead = Bulkhead("db", store=stepped.process(), max_concurrent_calls=1)
+
+    assert bulkhead.metrics.available_concurrent_calls == 1
+    assert not bulkhead.store.sent("bulkhead:db")
+
+
+def test_a_caller_that_has_gone_leaves_the_queue_and_frees_nothing(stepped, bulkheads):
+    [a] = bulkheads(1, on_store_error="reject")
+
+    with a.guard():
+        next(steps := a.backend.acquire(0))
+        steps.close()
+
+        assert (a.metrics.waiting_calls, a.metrics.available_concurrent_calls) == (0, 0)
+        with pytest.raises(BulkheadFull, match="is full"):
+            a.call(int)
 
 
 def test_a_process_asks_for_no_more_than_the_limit(stepped, bulkheads):
@@ -101,6 +148,7 @@ def test_a_process_asks_for_no_more_than_the_limit(stepped, bulkheads):
     stepped.run("1s")
 
     assert max(wanted for *_, wanted in claims(a)) == 2
+    assert [each for each in claims(a) if each[0] == 50] == [(50, 0, 2)]
     assert [each.outcome for each in calls] == [50, 50, 100, 100, 150]
 
 
@@ -169,8 +217,9 @@ class TestWhatTheOthersHold:
     def test_an_idle_process_reads_it_every_second_and_changes_nothing(self, stepped, bulkheads):
         a, b = bulkheads(2, limit=2)
 
+        stepped.run("300ms")
         with b.guard():
-            stepped.run("500ms")
+            stepped.run("200ms")
             a.metrics  # noqa: B018
             stepped.run("1001ms")
             a.metrics  # noqa: B018
@@ -179,11 +228,10 @@ class TestWhatTheOthersHold:
         assert (a.store.times(COUNT), b.store.times(COUNT)) == ([1000, 3000], [])
         assert {each.args[0][1:] for each in a.store.sent(COUNT)} == {("", 0, 0, False, 2, 0)}
 
-    @pytest.mark.parametrize("count", ["lost", "overtaken"])
-    def test_a_count_that_is_lost_or_old_is_not_used(self, stepped, bulkheads, count):
+    def test_a_count_that_is_lost_or_old_is_not_used(self, stepped, bulkheads):
         a, b = bulkheads(2, limit=4)
-        if count == "lost":
-            a.store.reply_once(COUNT, None)
+        a.store.reply_once(COUNT, None)
+        stepped.run("1s")
 
         with ExitStack() as calls:
             with a.store.holding(COUNT):
@@ -209,9 +257,10 @@ class TestOutages:
         a, b = bulkheads(2, limit=8, on_store_error=mode)
 
         with ExitStack() as calls:
-            for each in [b] * theirs + [a] * mine:
-                calls.enter_context(each.guard())
-            stepped.run("1s")
+            for each, count in ((b, theirs), (a, mine)):
+                stepped.run("1s")
+                for _ in range(count):
+                    calls.enter_context(each.guard())
             cut_off(stepped, a)
 
             assert a.metrics.available_concurrent_calls == available
@@ -279,6 +328,16 @@ class TestOutages:
             stepped.run("250ms")
 
             assert part(b).metrics.available_concurrent_calls == 1 + (call == "ended in it")
+
+    def test_a_key_that_ends_in_a_short_one_does_not_wait_for_its_renewal(self, stepped, bulkheads):
+        a, b = bulkheads(2)
+        with a.for_key("k").guard():
+            a.store.reply_once(CLAIM, StoreUnavailable("lost"))
+            a.metrics  # noqa: B018
+
+        stepped.run("250ms")
+
+        assert admitted(b.for_key("k"), 1) == 1
 
     def test_keys_that_come_and_go_in_it_are_not_kept(self, stepped, bulkheads):
         [a] = bulkheads(1)

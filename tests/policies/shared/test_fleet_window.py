@@ -98,6 +98,15 @@ def test_a_full_log_merges_the_slices_that_are_closest_for_their_age(gone):
     ]
 
 
+def test_of_evenly_spaced_slices_the_oldest_are_merged():
+    calls = Calls(100)
+
+    for now in range(33):
+        calls.sample(now, GOOD)
+
+    assert calls.log.slices[:3] == [(0, 1, 0, 0), (2, 2, 0, 0), (3, 1, 0, 0)]
+
+
 def test_slices_add_up_and_are_judged_by_their_rates():
     both = total([CallSlice(7, 3, 1, 2), CallSlice(5, 1, 1, 1)])
 
@@ -155,6 +164,8 @@ def test_a_count_window_is_filled_up_with_older_calls_and_a_time_window_is_not()
     [
         ([[(0, 2, 0, 0)]], False),
         ([[(0, 2, 0, 2)]], True),
+        ([[(0, 1, 1, 0)], [(0, 1, 0, 0)]], True),
+        ([[(SECOND, 9, 9, 0)]], False),
         # A process whose calls are all too old counts as one good call, if its last were good.
         ([[(0, 1, 1, 0)], [(SECOND, 9, 0, 0)]], True),
         ([[(0, 1, 1, 0)], *[[(2 * SECOND, 9, 9, 0), (SECOND, 9, 0, 0)]] * 2], False),
@@ -165,3 +176,9 @@ def test_it_is_widespread_if_it_holds_without_the_worst_process(others, is_wides
     slow = [(0, 40, 0, 40)]
 
     assert checked(*others, slow, slow_call_rate_threshold=50)[1] == is_widespread
+
+
+def test_a_quiet_process_counts_as_one_good_call_in_a_time_window_too():
+    quiet = [(60 * SECOND, 9, 0, 0)]
+
+    assert checked([(0, 40, 40, 0)], [(0, 1, 1, 0)], quiet, quiet, **TIMED)[1] is False

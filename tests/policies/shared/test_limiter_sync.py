@@ -107,6 +107,7 @@ class TestRequests:
     def test_a_reservation_moves_forward_after_a_refund(self, limiters):
         [a] = limiters(1)
         spent, waiting = reserve(a, 4), reserve(a, 2, max_wait=60)
+        assert not reserve(a, max_wait=59).granted
         assert (waiting.wait, waiting.at - spent.at) == (60 * SECOND, 60_000_000)
         block(a.permit_store.refund(spent))
 
@@ -156,11 +157,12 @@ class TestOnTheCallersThread:
 
         assert (uses, len(batches(a)), available(a)) == ([30 * SECOND], 2, 1)
 
-    def test_its_failure_starts_an_outage_in_which_it_is_not_used(self, limiters, direct):
-        [a] = limiters(1)
+    @pytest.mark.parametrize(("mode", "calls"), [("local", 4), ("reject", 0)])
+    def test_its_failure_starts_an_outage_without_it(self, limiters, direct, mode, calls):
+        [a] = limiters(1, on_store_error=mode)
         uses, a.store.is_cut_off = direct(a), True
 
-        assert (admitted(a, 5), len(uses), batches(a)) == (4, 1, [])
+        assert (admitted(a, 5), len(uses), batches(a)) == (calls, 1, [])
 
     def test_it_waits_until_the_outage_is_charged(self, stepped, limiters, direct):
         [a] = limiters(1, limit_for_period=1)
@@ -195,6 +197,8 @@ class TestALateReply:
 
         assert self.abandon(stepped, a, a.permit_store.take(NO_KEY, 9)) == sent
         assert available(a) == 4 - spent
+        refunds = [it.args[1][0].time for it in a.store.sent(OPS)[: len(sent)]]
+        assert refunds == [stepped.wall() // 1000] * len(sent)
 
     def test_reserved_permits_go_back_to_their_time(self, stepped, limiters):
         [a] = limiters(1)
@@ -227,6 +231,24 @@ class TestOutages:
         stepped.run("500ms")
 
         assert batches(a) == [[("CHARGE", 4)]] * 2
+
+    def test_if_nothing_was_spent_nothing_is_sent_afterwards(self, stepped, limiters):
+        [a] = limiters(1)
+        cut_off(stepped, a)
+
+        reconnect(stepped, a)
+
+        assert stepped.runs["rate-limiter"] == 0
+
+    def test_the_share_starts_from_the_last_answer_of_any_kind(self, stepped, limiters):
+        a, b = limiters(2, limit_for_period=12)
+        a.acquire(), b.acquire(7), b.for_key("k").acquire(10)
+        assert available(a.for_key("k")) == 2
+        stepped.run("1s")
+
+        cut_off(stepped, a)
+
+        assert (admitted(a, 9), admitted(a.for_key("k"), 9)) == (2, 1)
 
     def test_only_the_share_moves_and_refunds_its_reservations(self, stepped, limiters):
         [a] = limiters(1)

@@ -63,6 +63,9 @@ def test_a_new_phase_counts_if_it_follows_the_fleets_or_is_forced(shared, update
         ({"probes": {"peer": (3, NOW)}}, {"wanted": 9}, 4, 4),
         ({"probes": {"peer": (5, NOW + 1)}}, {"wanted": 9}, 0, None),
         ({"probes": {"me": (3, NOW + 1)}}, {}, 0, None),
+        ({"probes": {"me": (2, NOW + 8 * SECOND)}}, {"wanted": 1, "held": 3}, 1, 4),
+        ({}, {"wanted": 9, "held": 1, "epoch": "old", "force": True}, 3, 4),
+        ({"state": State.OPEN}, {"wanted": 1}, 0, None),
         ({"suspect": "me"}, {"wanted": 1}, 1, 1),
         ({"suspect": "peer"}, {"wanted": 1, "has_peers": True}, 1, 1),
         ({"suspect": "me", "since": NOW - 5 * SECOND + 1}, {"wanted": 1, "has_peers": 1}, 0, None),
@@ -153,6 +156,20 @@ def test_a_process_with_a_good_probe_does_not_fail_alone():
     before = stored(outcomes=[GOOD] * 2, probers=["peer"] * 2)
 
     assert merge(update, before, NOW, settings, float).shared.state == "OPEN"
+
+
+def test_a_peers_lease_from_the_future_ends_after_one_lease():
+    result = merged(stored(probes={"peer": (1, NOW + 60 * SECOND)}))
+
+    assert result.shared.probes == {"peer": (1, NOW + 9 * SECOND)}
+
+
+def test_the_cause_of_failed_probes_is_stored_with_the_stores_time():
+    record = merged(stored(), outcomes=[BAD] * 4).shared.record(NOW)
+
+    cause = SharedBreakerState.read(record, NOW).cause
+
+    assert (cause.text, cause.time) == ("4 of 4 probes failed", NOW / SECOND)
 
 
 def test_only_an_open_or_half_open_phase_has_a_suspect():
