@@ -244,7 +244,7 @@ class TestApplying:
 
         assert (heard, app.store.sent("compare_and_swap overrides")) == ([], [])
 
-    def test_so_is_a_read_of_an_earlier_store(self, stepped, app):
+    def test_a_read_of_an_earlier_store_is_dropped(self, stepped, app):
         set_override(stepped.store, "db")
         heard = record(app.breaker)
         with app.store.holding(POLL):
@@ -438,6 +438,13 @@ class TestStoring:
         stepped.run()
 
         assert (calls[0].outcome, calls[1].outcome[:2]) == ((False, a, None), (True, b))
+
+    def test_an_operator_waits_up_to_ten_seconds_for_each_request(self, stepped):
+        store = stepped.process()
+
+        set_override(store, "db"), fleet_status(store), fleet_reports(store)
+
+        assert {each.args[-1] for each in store.trips} == {10 * SECOND}
 
     def test_a_release_of_nothing_is_stored_once_and_changes_nothing(self, stepped):
         request = OverrideRequest.to_release("db", "", "")

@@ -50,11 +50,14 @@ def test_a_request_from_an_old_view_says_what_has_happened_since(store):
         set_override(store, "a", if_revision=free)
 
 
-def test_the_number_of_names_and_the_length_of_texts_are_bounded(store, monkeypatch):
-    monkeypatch.setattr(storage, "MAX_OVERRIDES", 2)
+def test_the_number_of_names_and_the_length_of_texts_are_bounded(store):
+    release_override(store, "0")
+    seen = store.shared.read("overrides", None, storage.TIMEOUT)
+    released = dict.fromkeys(map(str, range(1, 998)), seen.records["0"])
+    store.shared.compare_and_swap("overrides", seen, released, storage.TIMEOUT)
     set_override(store, "a", reason="x" * 500), set_override(store, "b")
 
-    with pytest.raises(seawall.ConfigError, match="at most 2 names"):
+    with pytest.raises(seawall.ConfigError, match="at most 1,000 names"):
         set_override(store, "c")
     with pytest.raises(seawall.ConfigError, match="up to 500"):
         set_override(store, "a", reason="x" * 501)
@@ -63,7 +66,15 @@ def test_the_number_of_names_and_the_length_of_texts_are_bounded(store, monkeypa
     assert release_override(store, "c") is None
     assert release_override(store, "a").name == "a"
     status = fleet_status(store)
-    assert (status.names, sorted(status.serials)) == (["b"], ["a", "b"])
+    assert (status.names, sorted(status.serials)[998:]) == (["b"], ["a", "b"])
+
+
+def test_the_local_trail_has_200_entries_of_a_source():
+    overrides = seawall.Registry().overrides
+    for _ in range(201):
+        overrides.audit_reload(Actor.checked("", ""), ["key"])
+
+    assert len(overrides.read_audit(AuditQuery(limit=500))) == 200
 
 
 def test_the_local_trail_keeps_the_newest_entries_of_each_source(monkeypatch):

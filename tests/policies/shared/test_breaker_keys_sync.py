@@ -172,6 +172,15 @@ class TestReports:
 
         assert [stored(stepped, key).reports for key in "abcde"] == [{}] * 5
 
+    def test_a_write_has_up_to_500_keys(self, stepped, breakers):
+        [a] = breakers(1)
+        for key in range(501):
+            fail(a, key=key)
+
+        stepped.run("250ms")
+
+        assert [len(each.args[2]) for each in a.store.sent(WRITE)] == [500, 1]
+
     def test_only_the_keys_in_the_table_are_written(self, stepped, breakers):
         [a] = breakers(1, max_keys=2)
         for key in "abc":
