@@ -1,8 +1,10 @@
 """What a PostgreSQL store sets in its sessions, and what it does about the sessions of others."""
 
+import asyncio
 import threading
 import time
 from contextlib import suppress
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -101,10 +103,13 @@ def test_writes_leave_one_connection_for_reads_except_in_a_dedicated_store(
     def nest(depth):
         if depth:
             return store.transaction(lambda _: nest(depth - 1))
-        with pytest.raises(seawall.StoreUnavailable, match="did not answer"):
-            store.transaction(lambda _: None, timeout=50 * MILLISECOND)
+        rows = []
         with suppress(seawall.StoreUnavailable):
-            return store.read("SELECT 1", timeout=30 * SECOND if reads else 50 * MILLISECOND)
+            rows = store.read("SELECT 1", timeout=30 * SECOND if reads else 50 * MILLISECOND)
+        for write in (partial(store.transaction, print), partial(store.execute, "SELECT 1")):
+            with pytest.raises(seawall.StoreUnavailable, match="did not answer"):
+                write(timeout=30 * MILLISECOND)
+        return rows
 
     parent = seawall.connect(postgres.url, pool_size=size)
     with parent if size else parent.dedicated() as store:
@@ -120,6 +125,26 @@ def test_a_session_that_has_become_read_only_is_replaced(single, use):
         action()
 
     action()
+
+
+def test_another_error_costs_only_the_connection_that_had_it(postgres):
+    with seawall.connect(postgres.url) as store:
+        session = store.transaction(lambda _: store.read(SESSION))
+        with pytest.raises(seawall.StoreUnavailable, match="division"):
+            store.read("SELECT 1 / 0")
+
+        assert store.read(SESSION) == session
+
+
+@pytest.mark.parametrize("size", [1, 10])
+def test_coroutines_get_a_thread_for_each_connection_and_at_least_8(size):
+    barrier = threading.Barrier(max(size, 8), timeout=20)
+
+    async def main():
+        await asyncio.gather(*(store.call(barrier.wait).wait() for _ in range(barrier.parties)))
+
+    with seawall.connect(f"postgresql://127.0.0.1:{free_port()}/none", pool_size=size) as store:
+        asyncio.run(main())
 
 
 @pytest.mark.parametrize(("choice", "opened"), [("", 3), ("&target_session_attrs=any", 1)])
@@ -170,6 +195,17 @@ def test_a_listener_tries_a_server_that_is_down_again_after_a_second(pauses):
     seawall.connect(f"postgresql://127.0.0.1:{free_port()}/none").listen(print)
 
     assert until(lambda: pauses) == [1]
+
+
+def test_behind_a_pooler_nobody_listens(pgbouncer, pauses):
+    before = set(threading.enumerate())
+
+    seawall.connect(pgbouncer.url).listen(print)
+
+    until(
+        lambda: not any("listen" in each.name for each in set(threading.enumerate()) - before), 20
+    )
+    assert pauses == []
 
 
 def test_a_listener_gives_up_its_connection_for_30_seconds_if_work_needs_it(role, pauses):
