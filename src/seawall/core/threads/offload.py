@@ -220,6 +220,7 @@ def _cancel(pending: Any) -> None:
 
 def _discard_stream(pending: FutureLike) -> None:
     """Free the permits and the connection of a stream that opened after its caller had left."""
+    # Reading the error also keeps asyncio from reporting it as never retrieved.
     if not pending.cancelled() and isinstance(error := pending.exception(), UnfinishedResult):
         stream = error.discard()
         with suppress(Exception):

@@ -102,7 +102,8 @@ class TimeLimiterBase(Policy[TimeLimiterSettings]):
         timeout = error if isinstance(error, TimeLimitExceeded) and countdown.owns(error) else None
         if timeout is not None and timeout.abandoned is not None:
             countdown.keep_active_until_done(timeout.abandoned)
-            self._count_until_done(timeout.abandoned)
+            self._abandoned.add(timeout.abandoned)
+            timeout.abandoned.add_done_callback(self._abandoned.discard)
         countdown.deactivate()
         # A call that has opened a stream before the deadline counts as a success.
         if error is None or isinstance(error, UnfinishedResult):
@@ -116,17 +117,6 @@ class TimeLimiterBase(Policy[TimeLimiterSettings]):
             next(self._failures)
             if self.subscriptions:
                 self.emit(TimeLimiterError, error)
-
-    def _count_until_done(self, running: FutureLike) -> None:
-        abandoned = self._abandoned
-
-        def on_done(pending: Any) -> None:
-            abandoned.discard(pending)
-            if not pending.cancelled():
-                pending.exception()  # Otherwise asyncio logs it as never retrieved.
-
-        abandoned.add(running)
-        running.add_done_callback(on_done)
 
     def refresh_fast_path(self) -> None:
         self._timeout = nanos(self.current_settings.timeout_duration)
