@@ -8,6 +8,8 @@ from hypothesis import strategies as st
 
 import seawall
 from seawall.core import abandoned
+from seawall.core.gate_hooks import as_steps
+from seawall.core.waits import block, ready
 from seawall.testing import ManualClock
 from tests.support.calls import Script, record, settle, types_of
 
@@ -172,9 +174,9 @@ def test_the_permit_comes_back_if_older_abandoned_work_ends_during_the_call(buil
 
 
 def test_a_guard_object_serves_one_block(clock):
-    block = make(clock, limit=2).guard()
+    guard = make(clock, limit=2).guard()
 
-    with block, pytest.raises(RuntimeError, match="one block"), block:
+    with guard, pytest.raises(RuntimeError, match="one block"), guard:
         pass
 
 
@@ -227,3 +229,22 @@ def test_a_permit_that_is_used_again_emits_its_event_again(clock, mode):
     mode.call(bulkhead, int)
 
     assert types_of(received) == ["CALL_PERMITTED", "CALL_FINISHED"] * 2
+
+
+@pytest.mark.parametrize("key", [None, "k"])
+def test_only_an_interrupted_caller_does_not_wait_to_release_a_shared_permit(tmp_path, key):
+    def waits_after(error):
+        ticket = block(as_steps(gate.admit((), {})))
+        steps = gate.on_error(ticket, error) if error else gate.on_success(ticket, None)
+        block(steps or ready(None))
+        return steps is not None
+
+    with seawall.connect(tmp_path / "store.db") as store:
+        bulkhead = seawall.Bulkhead("h", store=store, store_timeout="30s")
+        gate = bulkhead.for_key(key) if key else bulkhead
+        waits = [waits_after(error) for error in (None, OSError(), KeyboardInterrupt())]
+        abandoned.abandon(unrelated := Future())
+        waits.append(waits_after(None))
+        unrelated.cancel()
+
+    assert waits == [True, True, False, True]
