@@ -42,10 +42,12 @@ OPPOSITE_TEXT = _both_ways(
     *[(" < ", " <= "), (" > ", " >= "), (" == ", " ~= "), (" + ", " - "), (" * ", " / ")],
     *[(" AND ", " OR "), (" and ", " or "), (" IS NULL", " IS NOT NULL"), ("true", "false")],
     *[("min(", "max("), ("least", "greatest")],
-) | {" <> ": " = ", " DESC": "", "{for_update}": "", "{for_share}": "", "{skip_locked}": ""}
+) | {" <> ": " = ", " DESC": ""}
 
 TEXT_OPERATORS = [
     ("|".join(map(re.escape, OPPOSITE_TEXT)), lambda text: OPPOSITE_TEXT[text]),
+    # A lock clause. In an f-string, its braces are doubled.
+    (r"\{+(for_update|for_share|skip_locked)\}+", lambda text: ""),
     (r"\b(WHERE|AND|OR|WHEN|ON|IF|ELSIF) [\w.\[\]]+ = ", lambda text: text[:-2] + "<> "),
     (r"(?<![\w.$])(?<!SELECT )\d+(?![\w.])", lambda text: str(int(text) + 1)),
     # A statement on one line: an assignment or a call, in PL/pgSQL and then in Lua.

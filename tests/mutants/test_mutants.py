@@ -59,6 +59,8 @@ def changes(path, source):
         ("a.py", "a.b += c", {"a.b -= c", "pass"}),
         ("a.py", "x: Literal[1] = 'a + b'", set()),
         ("a.py", "x = 'WHERE a = b'", {"x = 'WHERE a <> b'"}),
+        ("a.py", "x = 'SELECT a {for_update}'", {"x = 'SELECT a '"}),
+        ("a.py", "x = f'SELECT {a} {{skip_locked}}'", {"x = f'SELECT {a} '"}),
         ("a.lua", "  a = min(b, c) -- 1 + 1", {"  a = max(b, c) -- 1 + 1"}),
         ("a.lua", "  reset()", {"  "}),
         ("a.sql", "  a := 1;", {"  a := 2;", "  NULL;"}),
