@@ -97,6 +97,24 @@ def test_the_end_of_its_block_does_not_end_a_grace_period_that_has_begun(queue, 
     assert job.state == "succeeded"
 
 
+def test_a_coroutine_can_finish_while_the_async_block_ends(queue):
+    worker, started = seawall.Worker(queue), asyncio.Event()
+
+    @queue.task
+    async def finish():
+        started.set()
+        await asyncio.sleep(0.02)
+
+    async def main():
+        async with worker:
+            await started.wait()
+
+    job = finish.enqueue()
+    asyncio.run(main())
+
+    assert job.state == "succeeded"
+
+
 def test_a_worker_that_gets_no_thread_can_be_started_again(queue, monkeypatch):
     worker = seawall.Worker(queue)
     with monkeypatch.context() as patch:

@@ -128,7 +128,7 @@ def test_only_a_deep_backlog_of_one_queue_is_prefetched(build):
 
 
 def test_at_max_running_only_an_ended_job_makes_room(build):
-    rounds = build(a={"max_running": 3})
+    rounds = build(a={"max_running": 3}, b={})
     rounds.sources.enqueue("a", 1)
     rounds.poll(), rounds.claim(9), rounds.sources.enqueue("a", 9)
     rounds.go_idle()
@@ -164,7 +164,8 @@ def test_due_jobs_wake_the_poller_once_and_are_then_claimed(build):
     rounds.poll(), rounds.poll()
 
     assert (rounds.sources.wakes, rounds.claim(9), len(rounds.sources.held)) == (1, 9, 2)
-    assert rounds.candidates() == {}
+    assert (rounds.backlog.candidates(batch := Batch()), bool(batch)) == ([], False)
+    assert (rounds.poll(), rounds.sources.wakes) == (True, 1)
 
 
 def test_partitions_are_claimed_from_only_while_one_has_a_turn(build):
@@ -242,6 +243,15 @@ def test_a_poll_that_shares_a_round_trip_counts_its_interval_from_the_last_ones_
     assert not polls_beside_another_statement()
     clock.advance(0.004)
     assert (rounds.poll(forced=False), polls_beside_another_statement()) == (False, True)
+
+
+def test_a_hint_that_came_too_early_does_not_delay_the_next_claim(build):
+    rounds = build()
+    rounds.go_idle(), rounds.backlog.hint("a"), rounds.claim(1)
+
+    rounds.sources.enqueue("a", 1), rounds.poll()
+
+    assert rounds.candidates() == {"a": 1}
 
 
 def test_a_claim_after_a_hint_stands_for_a_poll(build, clock):
@@ -324,6 +334,8 @@ class TestPartitions:
         rounds = build(a={"max_running_per_partition": 1})
         rounds.sources.enqueue("a", 2, partition="p"), rounds.poll(), rounds.claim(1)
         assert (rounds.poll(), rounds.candidates()) == (True, {})
+        rounds.backlog.hint("a")
+        assert (rounds.candidates(), rounds.next_in()) == ({}, 0)
 
         rounds.sources.enqueue("a", 1), rounds.poll()
 

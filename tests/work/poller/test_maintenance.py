@@ -121,6 +121,12 @@ def test_with_nothing_to_sweep_claims_are_compared_only_once_after_an_outage(sou
     assert sources.tasks["a"].get(unknown.id).state == "ready"
 
 
+def test_a_job_within_its_retention_causes_no_sweep(checks, sources):
+    sources.enqueue("a", 1)[0].cancel()
+
+    assert run_round(checks, sources) == (True, False)
+
+
 def test_a_queue_with_no_retention_is_neither_swept_nor_compared(sources):
     sources["a"].runner.retention = None
     checks = maintenance.Maintenance(sources, None)
@@ -172,6 +178,7 @@ class TestSlots:
 
     def test_free_slots_go_to_the_store_that_was_served_longest_ago(self, slots, clock):
         first, second = self.share(slots), self.share(slots)
+        assert not slots.has_competitor(first)
         assert (slots.reserve(first), slots.reserve(second)) == (8, 0)
         assert (slots.has_competitor(first), slots.has_competitor(second)) == (True, False)
         slots.offer(first)
@@ -198,6 +205,9 @@ class TestSlots:
 
         assert (older.wakes, newer.wakes) == ([1], [])
         assert (slots.has_turn(older), slots.has_turn(newer)) == (True, False)
+        older.asked_at = clock.now()
+        slots.offer(full)
+        assert (older.wakes, newer.wakes) == ([1], [1])
 
     def test_more_claims_than_slots_leave_none_free(self, slots):
         assert slots.reserve(self.share(slots, held=9)) == 0

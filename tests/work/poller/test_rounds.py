@@ -1,13 +1,15 @@
 """When a poller makes a round, what the round carries, and how the poller ends."""
 
 import threading
+import time
 
 import pytest
 
 import seawall
-from seawall.core.durations import MILLISECOND
+from seawall.core.durations import MILLISECOND, SECOND
 from seawall.work import live_settings
 from seawall.work.poller import poller
+from seawall.work.poller.sources import Wakeup
 from seawall.work.storage import claims, messages
 from tests.support.calls import Script, eventually
 from tests.work.poller import stepping
@@ -339,3 +341,13 @@ def test_its_first_error_goes_to_the_worker_and_only_a_bug_is_logged(busy, caplo
 
     assert busy.poller.error is first
     assert ("poller failed, so the worker stops" in caplog.text) == isinstance(first, KeyError)
+
+
+def test_a_wakeup_ends_one_sleep_even_if_it_comes_first():
+    wakeup = Wakeup()
+    wakeup.wait(-SECOND), wakeup.set(), wakeup.set(), wakeup.wait(3600 * SECOND)
+    began = time.monotonic()
+
+    wakeup.wait(20 * MILLISECOND)
+
+    assert time.monotonic() - began > 0.015

@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+from decimal import Decimal
 from types import SimpleNamespace
 
 import pytest
@@ -176,6 +177,17 @@ def test_arguments_are_decoded_once_and_no_result_is_stored_as_nothing(host, mon
     assert (decode.calls, host.store.read("SELECT result FROM {jobs}")) == (1, [(None,)])
 
 
+def test_no_result_does_not_fit_an_annotation_that_asks_for_one(host):
+    @host.queue.task
+    def price() -> Decimal: ...
+
+    job, host.runner = price.enqueue(), host.queue.create_runner(host)
+
+    host.work(), host.turn()
+
+    assert (job.state, "the task ran, but its result" in job.record().error) == ("dead", True)
+
+
 def test_a_job_with_no_partition_has_none(host):
     host.start_hanging()
 
@@ -329,6 +341,7 @@ class TestAtTheWorkersEnd:
         [(renew, wait)] = loops
         assert [each.state for each in (*jobs, unstarted)] == ["running", "running", "ready"]
         assert [each.record().attempts for each in jobs] == [0, 0]
+        assert not any(each.active for each in host.hanging)
         assert not hasattr(caplog.records[0], "attempt")
         assert self.lease_left(host) <= last
         assert caplog.messages == [

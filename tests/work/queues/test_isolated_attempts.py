@@ -109,6 +109,15 @@ def test_tasks_share_processes_and_a_dead_idle_one_is_replaced(host, isolate):
     assert (job.result(0), first.is_closed, second.is_closed) == ((1, 2), True, False)
 
 
+def test_the_stored_traceback_is_that_of_the_process(host, isolate):
+    failure = Failure.of(KeyError())._replace(description=("KeyError", "its frames"))
+    job = isolate(Process(LOADED, failure))
+
+    host.work(), host.turn()
+
+    assert job.record().traceback == "its frames"
+
+
 def test_an_error_of_the_retrys_predicate_is_not_taken_for_the_jobs(host, isolate):
     retry = seawall.Retry("r", retry_exception_predicate=lambda error: 1 / 0)
     job = isolate(Process(LOADED, Failure.of(KeyError())), retry=retry)
