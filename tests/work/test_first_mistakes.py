@@ -28,7 +28,7 @@ def test_a_celery_method_names_its_replacement(store, method):
 
     with pytest.raises(AttributeError, match=rf"{method}\(\) is Celery's.*enqueue"):
         getattr(task, method)
-    assert (hasattr(type(task), method), task.__name__) == (True, "echo")
+    assert (bool(getattr(type(task), method)), task.__name__) == (True, "echo")
 
 
 def test_a_celery_setting_names_its_replacement(store):

@@ -127,6 +127,15 @@ def test_a_limiter_with_a_store_of_its_own_counts_there(tmp_path, clock):
         assert limiter.for_key("p").metrics.available_permissions == 7
 
 
+def test_a_partition_asks_only_for_the_permits_that_it_still_lacks(clock):
+    limiter = seawall.RateLimiter("a", limit_for_period=9, limit_refresh_period=60, clock=clock)
+    permits, asked = QueuePermits(limiter, None), []
+    take = permits.take
+    permits.take = lambda count, key: asked.append(count) or take(min(count, 2), key)
+
+    assert (permits.use("p", 5), asked) == ((5, 0), [5, 3, 1])
+
+
 def test_on_a_manual_clock_no_permit_is_taken_ahead_or_left_at_the_periods_end(clock):
     buffer = PermitBuffer(permits := Permits(clock, valid_for=10))
     permits.is_manual = True

@@ -56,6 +56,23 @@ def test_the_first_of_a_group_get_the_room_that_is_left(define):
     assert [(each.type, each.jobs) for each in refusals] == [("FULL", 1), ("FULL", 1), ("FULL", 3)]
 
 
+def test_the_last_place_goes_to_the_first_of_two(define):
+    task = define(max_depth=1)
+
+    assert (type(enqueue_behind_a_commit(task, 2)[1]), waiting(task)) == (seawall.QueueFull, [0])
+
+
+def test_a_leaders_job_is_not_grouped_with_jobs_that_have_no_fence(define):
+    task = define()
+    store = task.queue.store
+
+    with pytest.raises(seawall.LeadershipLost), seawall.LeaderElection("a", store).lead() as term:
+        store.execute("UPDATE {leases} SET fence = fence + 1, bid = 'successor'")
+        task.options(term=term).enqueue(0)
+
+    assert waiting(task) == []
+
+
 @pytest.mark.parametrize(("cancel", "stored"), [([1], [0, 2]), ([0, 1, 2], [])])
 def test_an_enqueue_that_is_cancelled_while_it_waits_stores_nothing(
     define, monkeypatch, cancel, stored
@@ -220,11 +237,11 @@ class TestOneKey:
         eventually(lambda: self.timeouts == [10, 6, 6])
 
     def test_another_key_does_not_wait(self, task, calls):
-        with ThreadPoolExecutor(2) as pool:
-            for options in ({"key": "other"}, {"key": "third", "debounce": 1}):
-                pool.submit(task.options(**options).enqueue, 3)
-            eventually(lambda: self.timeouts == [10] * 3)
-            for _ in range(5):
+        with ThreadPoolExecutor(3) as pool:
+            for key, debounce in (("a", None), ("b", 1), ("c", 1)):
+                pool.submit(task.options(key=key, debounce=debounce).enqueue, 3)
+            eventually(lambda: self.timeouts == [10] * 4)
+            for _ in range(6):
                 self.answers.put(None)
 
     def test_after_a_failed_commit_only_the_next_tries(self, calls, clock):
