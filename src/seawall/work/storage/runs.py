@@ -26,6 +26,7 @@ from seawall.stores.sql import Rows, SqlStore, Statement
 from seawall.work.jobs.schema import FRONT, WORKFLOW_PREFIX
 from seawall.work.storage.locks import (
     FREE_OF_WANTED,
+    IN_LOCK_ORDER,
     LEASE_HAS_EXPIRED,
     LOCK,
     NOT_LOCKED_RECENTLY,
@@ -270,6 +271,11 @@ _START_CHILDREN = (
         WHERE {_ACCEPTED}""",
 )
 
+_LOCK_OPEN_CHILDREN = f"""WITH wanted AS (SELECT id FROM {{each wanted(id TEXT)}} AS w),
+    children AS (SELECT job AS id FROM {{runs}} WHERE parent {{in wanted}}
+        AND status NOT IN ('completed', 'compensated') AND workflow NOT LIKE :items)
+    SELECT id FROM {{jobs}} WHERE id {{in children}} {IN_LOCK_ORDER}"""
+
 _STATUS = "SELECT status FROM {runs} WHERE job = :job"
 
 
@@ -348,6 +354,17 @@ def append_from_outside(
     if entry is not None:
         statements += audit_sql.record(entry, f"(SELECT 1 {_MINE}) = 1", mine).statements
     return Operation(statements, lambda results: bool(write.result(results[may_wait:]).accepted))
+
+
+def lock_open_children(parents: Iterable[str]) -> Operation[list[str]]:
+    """Waits for the jobs of these runs' unfinished child runs, and returns them. Items are left."""
+    values = {"wanted": [(job,) for job in parents], "items": f"%{ITEMS_SUFFIX}"}
+    return Operation([(_LOCK_OPEN_CHILDREN, values)], lambda rows: [job for (job,) in rows[0]])
+
+
+def append_locked(appends: Sequence[Append], woken: Iterable[str]) -> Operation[Written]:
+    """A write to runs that the transaction has locked, which makes those in `woken` ready."""
+    return _write(appends, _ACCEPT_FROM_OUTSIDE, [_WAKE], wanted=[(job,) for job in woken])
 
 
 def _write(

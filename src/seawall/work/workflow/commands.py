@@ -29,6 +29,8 @@ from seawall.work.workflow.errors import RunConflict
 from seawall.work.workflow.plan import approvals_in, steps_in
 from seawall.work.workflow.state import JournalDraft, RunState
 
+_PARENT_CAUSE = "its parent is being undone: "
+
 
 def answer(
     draft: JournalDraft,
@@ -50,6 +52,8 @@ def answer(
         raise RunConflict(f"it has no approval {approval!r}; it has {known}")
     if state.cause is not None or state.ended is RunStatus.COMPLETED:
         raise RunConflict(f"it is {state.status}, so the approval {approval!r} is too late")
+    if follows_parent(state):
+        raise RunConflict(f"its parent is being undone, so the approval {approval!r} is too late")
     requests, kept = state.waits.requests, state.waits.kept
     asked = {name: each for name, each in requests.items() if each.signal == approval}
     in_time = [name for name, request in asked.items() if request.is_open(draft.now)]
@@ -106,6 +110,34 @@ def cancel(draft: JournalDraft, reason: str | None, *, even_if_completed: bool) 
     if (why := why_not_undo(state, even_if_completed=even_if_completed)) is not None:
         raise RunConflict(why)
     draft.write(RUN, "cancelled", reason=reason)
+
+
+def cancel_for_parent(draft: JournalDraft, parent_cause: str) -> None:
+    """Start to undo a child run, because its parent is being undone for `parent_cause`."""
+    draft.write(RUN, "cancelled", cause=_PARENT_CAUSE + parent_cause.removeprefix(_PARENT_CAUSE))
+
+
+def tell_of_cancel(draft: JournalDraft, parent_cause: str) -> None:
+    """Tell an unfinished child run that its parent is being undone, ahead of the parent's worker.
+
+    One that needs attention is cancelled by its own worker, which first takes any `retry` or
+    `resolve` that the parent has sent. So is one whose pivot turns out not to have happened.
+    """
+    state = draft.state
+    if state.cause is not None or state.ended is RunStatus.COMPLETED:
+        return
+    if state.parent_cause is None:
+        # It keeps its number, because the parent has not counted this command.
+        draft.write(RUN, "told", command="undo", number=state.command, cause=parent_cause)
+    if state.ended is None and follows_parent(state):
+        cancel_for_parent(draft, parent_cause)
+
+
+def follows_parent(state: RunState) -> bool:
+    """Whether the run's parent is being undone, and no pivot keeps the run from being undone."""
+    if state.parent_cause is None or state.committed:
+        return False
+    return not any(each.doubt and not each.undoable for each in state.pivots.values())
 
 
 def why_not_undo(state: RunState, *, even_if_completed: bool) -> str | None:

@@ -12,7 +12,7 @@ from enum import Enum, auto
 from typing import TypeAlias
 
 from seawall.core.durations import MAX_DURATION, describe
-from seawall.work.workflow import checkpoints, child_decider, messages
+from seawall.work.workflow import checkpoints, child_decider, commands, messages
 from seawall.work.workflow.attempt_decider import NOT_STARTED, AttemptDecision
 from seawall.work.workflow.children import ChildStatus
 from seawall.work.workflow.entries import (
@@ -34,7 +34,6 @@ from seawall.work.workflow.step_state import StepState, StepStatus
 _Failures: TypeAlias = dict[tuple[Subject, str, str], str]
 
 
-_PARENT_CAUSE = "its parent is being undone: "
 _EXPIRED = {"approval": "expired", "signal": "did not come in time"}
 
 
@@ -80,12 +79,12 @@ class Decision(AttemptDecision):
         for (subject, name), step_state in list(state.running.items()):
             if self._due_times.get(step_state.fence, step_state.due) <= self.now:
                 self.time_out(subject, name)
-        if state.parent_cause and not (state.cause or state.committed or self._in_doubt()):
-            self.write(
-                RUN,
-                "cancelled",
-                cause=_PARENT_CAUSE + state.parent_cause.removeprefix(_PARENT_CAUSE),
-            )
+        if state.parent_cause and not state.cause:
+            # A pivot that gives up now must not be followed by its alternative.
+            for name in state.pivots:
+                self._step_state(self._plan.actions[STEP, name])
+            if not (state.committed or self._in_doubt()):
+                commands.cancel_for_parent(self, state.parent_cause)
         if state.ended is None:
             self._advance_run()
         if "parent" in state.start:

@@ -26,7 +26,7 @@ from seawall.work.jobs.schema import WORKFLOW_PREFIX
 from seawall.work.poll import pauses
 from seawall.work.storage import messages, runs
 from seawall.work.storage.messages import NewMessage, StoredMessage
-from seawall.work.storage.operations import MAX_BYTES
+from seawall.work.storage.operations import MAX_BYTES, Operation
 from seawall.work.storage.runs import CHECKPOINT, Append, JobUpdate, JournalPage, NewRun, RunRow
 from seawall.work.storage.schema import RUNS, is_used
 from seawall.work.workflow.children import ChildStatus
@@ -108,9 +108,18 @@ def by_job(pages: Iterable[JournalPage]) -> dict[str, list[JournalPage]]:
 
 def load(store: SqlStore, wanted: Iterable[str], base: int = 0) -> dict[str, StoredRun]:
     """Read those of these runs that exist, from `base` on, in round trips of bounded size."""
+    return load_with(lambda read: read.run(store, TIMEOUT), wanted, base)
+
+
+def load_with(
+    run: Callable[[Operation[list[JournalPage]]], list[JournalPage]],
+    wanted: Iterable[str],
+    base: int = 0,
+) -> dict[str, StoredRun]:
+    """Like `load`, with a function that runs each read."""
     found = {job: StoredRun(base) for job in wanted}
     while unread := [(job, each.next_base) for job, each in found.items() if not each.complete]:
-        pages = by_job(runs.read(unread, MAX_BYTES).run(store, TIMEOUT))
+        pages = by_job(run(runs.read(unread, MAX_BYTES)))
         for job, _ in unread:
             if job in pages:
                 found[job].extend(pages[job])
@@ -252,9 +261,16 @@ def append_draft(
     may_wait: bool = True,
 ) -> bool:
     """Write `draft` and its audit `entry` with no claim. Returns false if it was rejected."""
+    return draft_write(store, job, draft, entry, may_wait=may_wait).run(store, TIMEOUT)
+
+
+def draft_write(
+    store: SqlStore, job: str, draft: JournalDraft, entry: NewEntry | None, *, may_wait: bool = True
+) -> Operation[bool]:
+    """Return the operation that `append_draft` runs."""
     wake = draft.state.ended is None
     write = runs.append_from_outside(to_append(job, draft), wake, entry, may_wait=may_wait)
-    return write.notifying(store, *[queue_of(job)] * wake).run(store, TIMEOUT)
+    return write.notifying(store, *[queue_of(job)] * wake)
 
 
 def latest_states(store: SqlStore, job: str) -> Iterator[tuple[StoredRun, RunState]]:

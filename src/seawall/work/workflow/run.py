@@ -25,7 +25,7 @@ from seawall.work.payloads import encode
 from seawall.work.poll import max_wait, poll_until
 from seawall.work.storage import plans, run_deletion, run_search, runs
 from seawall.work.storage.schema import RUNS, is_used
-from seawall.work.workflow import commands, journal, signals
+from seawall.work.workflow import commands, descendants, journal, signals
 from seawall.work.workflow.actions import moved_on, require_unchanged, revision_of
 from seawall.work.workflow.base import BaseWorkflow
 from seawall.work.workflow.entries import EntryEvent, RunStatus
@@ -328,7 +328,10 @@ class Run:
             except RunConflict as conflict:
                 raise RunConflict(f"cannot {verb} {self._title}: {conflict}") from None
             self.store.ensure(audit_sql.SCHEMA)
-            if not draft.entries or journal.append_draft(self.store, self._job, draft, entry):
+            if verb in ("cancel", "compensate") and state.children:
+                if descendants.append_cancel(self.store, self._job, draft, entry):
+                    break
+            elif not draft.entries or journal.append_draft(self.store, self._job, draft, entry):
                 break
         return bool(draft.entries)
 
