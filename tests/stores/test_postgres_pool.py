@@ -13,6 +13,8 @@ import seawall
 from seawall.core.durations import MILLISECOND, SECOND
 from seawall.core.waits import wait
 from seawall.stores.postgres_connection import PostgresConnection
+from seawall.stores.postgres_options import connection_options
+from seawall.stores.postgres_pool import PostgresPool
 from seawall.stores.schema import Schema
 from tests.support.calls import Script
 from tests.support.relay import Relay
@@ -110,6 +112,16 @@ def test_commits_that_wait_for_a_standby_keep_their_connections(site, postgres):
             postgres.require_standby(False)
         store.execute(ADD)
         until(lambda: store.read(COUNT) == [(3,)])
+
+
+def test_a_writer_times_out_however_little_time_it_has_left(postgres):
+    pool = PostgresPool(connection_options(postgres.url), size=2, max_writers=1)
+    for left in range(0, 20_000, 250):
+        connection = pool.acquire(time.monotonic_ns() + 60 * SECOND, writes=True)
+        with pytest.raises(TimeoutError):
+            pool.acquire(time.monotonic_ns() + left, writes=True)
+        pool.release(connection)
+    pool.close()
 
 
 @on("postgres")

@@ -13,7 +13,6 @@ See `sql.py` for *dedicated*.
 
 import time
 from concurrent.futures import Future
-from queue import Empty, SimpleQueue
 from threading import Condition, RLock
 from typing import Any
 from weakref import WeakValueDictionary
@@ -87,15 +86,13 @@ class PostgresPool:
         """
         writes = writes and not is_urgent
         if writes:
-            try:
-                self._writers.get(True, max(deadline - time.monotonic_ns(), 0) / SECOND)
-            except Empty:
-                raise TimeoutError from None
+            self._add_writer(deadline)
         try:
             connection = self._acquire_tested(deadline, self._size, is_urgent)
         except BaseException:
             if writes:
-                self._writers.put(None)
+                with self._lock:
+                    self._remove_writer()
             raise
         connection.writes = writes
         return connection
@@ -138,6 +135,19 @@ class PostgresPool:
         with self._lock:
             self._closed_at = time.monotonic_ns()
             self._discard_idle(self._closed_at)
+
+    def _add_writer(self, deadline: int) -> None:
+        """Wait until one more caller may write, and count it. Raises `TimeoutError` if late."""
+        with self._lock:
+            while self._writers >= self._max_writers:
+                if (left := deadline - time.monotonic_ns()) <= 0:
+                    raise TimeoutError
+                self._writer_left.wait(left / SECOND)
+            self._writers += 1
+
+    def _remove_writer(self) -> None:
+        self._writers -= 1
+        self._writer_left.notify()
 
     def _acquire_tested(
         self, deadline: int, limit: int, is_urgent: bool = False
@@ -290,16 +300,14 @@ class PostgresPool:
         self._in_use.discard(connection)
         if connection.writes:
             connection.writes = False
-            self._writers.put(None)
+            self._remove_writer()
 
     def after_fork(self) -> None:
         """Start with no connections. The constructor also uses this."""
         self._lock = RLock()
         self._changed = Condition(self._lock)
-        # One item for each further writer. `threading.Semaphore` is several times slower.
-        self._writers: SimpleQueue[None] = SimpleQueue()
-        for _ in range(self._max_writers):
-            self._writers.put(None)
+        # A `Semaphore` is slower, and the `SimpleQueue` of CPython 3.11 can miss a timeout.
+        self._writers, self._writer_left = 0, Condition(self._lock)
         self._idle: list[PostgresConnection] = []
         # Those that callers hold, and will soon release.
         self._in_use: set[PostgresConnection] = set()

@@ -109,8 +109,7 @@ class BackgroundLoop(ThreadOwner):
     def _run(self, wakeups: "SimpleQueue[None]", delay: int | None) -> None:
         """The thread's body: wait, call `work`, and repeat until stopped or idle."""
         while True:
-            with suppress(Empty):
-                wakeups.get(timeout=(_IDLE_TIMEOUT if delay is None else delay) / SECOND)
+            _wait(wakeups, _IDLE_TIMEOUT if delay is None else delay)
             with self._lock:
                 if wakeups is not self._wakeups:  # A fork or a patch by gevent has replaced it.
                     return
@@ -142,6 +141,17 @@ class BackgroundLoop(ThreadOwner):
         thread.join(_IDLE_TIMEOUT / SECOND)
         self._is_running = False
         return self.wake
+
+
+def _wait(wakeups: "SimpleQueue[None]", timeout: int) -> None:
+    """Take an item, or return after `timeout`. Only one thread may wait on the queue."""
+    # CPython 3.11's `get` waits for ever if its timeout ends while it takes the queue's free lock.
+    # A `get_nowait` that finds nothing has taken that lock.
+    try:
+        wakeups.get_nowait()
+    except Empty:
+        with suppress(Empty):
+            wakeups.get(timeout=timeout / SECOND)
 
 
 _restarted_after_fork: WeakSet[BackgroundLoop] = WeakSet()
