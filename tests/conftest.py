@@ -4,6 +4,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from seawall.testing import ManualClock
+from seawall.work.execution.monitor import worker_statuses
 from tests.support.modes import Async, Sync
 
 pytest_plugins = ["tests.support.stores", "tests.support.stepped_fleet"]
@@ -35,6 +36,14 @@ def pytest_collection():
     finally:
         gc.freeze()
         gc.enable()
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _no_worker_is_left():
+    """A worker that is left running would show in the health and the metrics of later tests."""
+    before = len(worker_statuses())
+    yield
+    assert len(worker_statuses()) <= before
 
 
 @pytest.fixture

@@ -86,7 +86,7 @@ def test_the_most_specific_entry_wins(address, entry):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ({}, "needs policies, hosts or tokens"),
+        ({}, "needs policies, hosts, tokens, budget or failover"),
         ({"hosts": {"https://me:hunter2@a.test": Pipeline()}}, "no scheme or path"),
         ({"hosts": {"a.test": [Pipeline()]}}, "not a list"),
         ({"hosts": Pipeline()}, "hosts must map"),

@@ -32,9 +32,10 @@ def work_done(sql_site, sql_store, monkeypatch):
             counts.append(after[0][0] - before[0][0])
             return results
 
-        monkeypatch.setattr(sql_store, "batch", counting)
-        monkeypatch.setattr(sql_store, "read_batch", counting)
-        function()
+        with monkeypatch.context() as patch:
+            patch.setattr(sql_store, "batch", counting)
+            patch.setattr(sql_store, "read_batch", counting)
+            function()
         return sum(counts)
 
     return on_postgres if sql_site.server else on_sqlite

@@ -136,7 +136,7 @@ def test_an_open_breaker_spends_no_attempt(build):
 
 
 def test_a_rejected_job_waits_in_the_store_for_its_retry_after(queue):
-    job = queue.task(_raising(seawall.RequestNotPermitted(retry_after=600))).enqueue()
+    job = queue.task(_raising(seawall.CallNotPermitted(retry_after=600))).enqueue()
 
     Worker(queue).run_until_idle()
 

@@ -1,3 +1,5 @@
+from contextlib import ExitStack
+
 import pytest
 
 import seawall
@@ -31,10 +33,16 @@ def stepped(tmp_path, monkeypatch):
     workflow_modules = scheduler, announcer, held_slots, service, step_executor, supervisor
     for module in (*workflow_modules, source, locked_claims, claims, permits):
         monkeypatch.setattr(module, "SYSTEM_CLOCK", clock)
-    with SqliteStore(str(tmp_path / "stepped.db"), clock=clock) as store:
+    with SqliteStore(str(tmp_path / "stepped.db"), clock=clock) as store, ExitStack() as executors:
         store.execute("PRAGMA synchronous = OFF")
         shop = Shop(store)
-        shop.clock, shop.rounds = clock, lambda **options: Rounds(shop.trip, clock, **options)
+
+        def rounds(**options):
+            worker = Rounds(shop.trip, clock, **options)
+            executors.callback(worker.executor.close)
+            return worker
+
+        shop.clock, shop.rounds = clock, rounds
         yield shop
 
 
