@@ -57,7 +57,7 @@ async def main(workers):
         providers["main"].is_down = True
         print("while the main provider is down:", await ask(session, "quiet", 3))
         providers["main"].is_down = False
-        await ask(session, "wordy", 1, "Why? " * 1600)
+        await ask(session, "wordy", 1, "Why? " * 1500)
         print("a tenant that has spent its budget:", await ask(session, "wordy", 1))
 
 

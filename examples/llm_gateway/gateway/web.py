@@ -3,10 +3,10 @@
 from typing import Annotated
 
 from fastapi import Body, FastAPI, Header
-from fastapi.responses import StreamingResponse
+from fastapi.responses import JSONResponse, StreamingResponse
 
 from gateway.llm import budgets, llm, tenants
-from seawall import RequestNotPermitted
+from seawall import PermanentError, RequestNotPermitted
 from seawall.web import ASGIMiddleware, Limit, problem_for
 
 app = FastAPI()
@@ -18,6 +18,8 @@ app.add_middleware(
 
 @app.exception_handler(RequestNotPermitted)
 def out_of_tokens(request, error):
+    if isinstance(error, PermanentError):
+        return JSONResponse({"detail": "The question is too long."}, 413)
     return problem_for(error, inbound=error.policy == budgets.name)
 
 

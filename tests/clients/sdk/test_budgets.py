@@ -1,6 +1,7 @@
 """`budget=`: a limit of the user's own, which is charged for what the caller gets."""
 
 import socket
+from contextlib import closing
 
 import pydantic
 import pytest
@@ -11,6 +12,8 @@ from tests.support.llm_server import INPUT, OUTPUT, Step
 
 LIMIT, USED = 1000, INPUT + OUTPUT
 OPENAI = pytest.mark.parametrize("llm", ["openai", "openai async"], indirect=True)
+ONE_CLIENT = pytest.mark.parametrize("llm", ["openai"], indirect=True)
+TOO_LONG = [{"role": "user", "content": "word " * LIMIT}]
 
 
 @pytest.fixture
@@ -144,7 +147,48 @@ def test_the_wait_is_short_while_the_keys_own_calls_may_give_tokens_back(llm, bu
     assert wait_of("acme") == 86_400
 
 
-@pytest.mark.parametrize("llm", ["openai"], indirect=True)
+@pytest.mark.parametrize("has_spare", [False, True])
+def test_an_input_above_the_whole_budget_is_refused(llm, provider, retry, limiter, has_spare):
+    tokens, budget = limiter("tokens"), limiter("budget")
+    llm.protect(
+        retry, tokens=tokens, budget=budget, failover=llm.new_client() if has_spare else None
+    )
+
+    with pytest.raises(seawall.RequestNotPermitted, match=r"input alone .* is 1000") as raised:
+        llm.create(messages=TOO_LONG)
+
+    assert (raised.value.policy, provider.requests) == ("budget", [])
+    assert (spent(tokens), spent(budget)) == (0, 0)
+
+
+@ONE_CLIENT
+def test_a_job_does_not_wait_for_a_budget_that_its_input_can_never_fit(llm, budget, tmp_path):
+    llm.protect(budget=budget)
+    llm.create()
+    with closing(seawall.connect(f"sqlite:///{tmp_path}/jobs.db")) as store:
+        queue = seawall.Queue("summaries", store)
+
+        @queue.task
+        def summarize():
+            llm.create(messages=TOO_LONG)
+
+        job = summarize.enqueue()
+        seawall.Worker(queue).run_until_idle()
+
+        assert (job.record().state, job.record().attempts) == ("dead", 1)
+
+
+@ONE_CLIENT
+def test_other_estimates_above_a_limit_are_admitted(llm, provider, limiter):
+    llm.protect(budget=limiter("budget"))
+    llm.create(max_tokens=100 * LIMIT)
+    llm.protect(tokens=limiter("tokens"), budget=limiter("own estimate").weighted(300))
+    llm.create(messages=TOO_LONG)
+
+    assert len(provider.requests) == 2
+
+
+@ONE_CLIENT
 @pytest.mark.parametrize("wrong", [[], [5], seawall.Pipeline()])
 def test_a_budget_must_be_limiters(llm, wrong):
     with pytest.raises(seawall.ConfigError, match="its configured name, or a list"):

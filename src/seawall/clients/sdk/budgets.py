@@ -7,12 +7,15 @@ So it is outside the retries and the fail-over: a call reserves once, and is set
 from collections.abc import Hashable
 from typing import Any
 
-from seawall.clients.sdk.tokens import TokenLimit
+from seawall.clients.sdk.request import SdkRequest
+from seawall.clients.sdk.tokens import TokenLimit, input_tokens
 from seawall.core.errors import RequestNotPermitted
 from seawall.core.fork import call_after_fork
 from seawall.core.shapes import NO_RESULT, Args
 from seawall.core.waits import Steps
 from seawall.policies.limiter.base import BaseLimiter
+from seawall.policies.limiter.errors import InvalidRequest
+from seawall.policies.limiter.events import RateLimiterFailedAcquire
 from seawall.policies.limiter.permit_store import Reservation
 from seawall.policies.limiter.quota import Quota
 
@@ -30,6 +33,18 @@ class Budget(TokenLimit):
     """
 
     __slots__ = ()
+
+    @staticmethod
+    def check_large_request(limiter: BaseLimiter, request: SdkRequest) -> None:
+        """Refuse a request that would overspend the whole budget, however short its reply is."""
+        needed, limit = input_tokens(request.params), limiter.current_settings.limit_for_period
+        if needed > limit:
+            limiter.emit(RateLimiterFailedAcquire, needed)
+            raise InvalidRequest(
+                f"{limiter.title} can never admit this request: its input alone is about {needed} "
+                f"tokens, and the whole budget is {limit}. Shorten the input, or raise the budget",
+                policy=limiter.name,
+            )
 
     def try_admit_call(self, args: Args) -> None:
         return None

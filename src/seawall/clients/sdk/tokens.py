@@ -13,7 +13,7 @@ from seawall.core import classify
 from seawall.core.errors import RequestNotPermitted
 from seawall.core.shapes import NO_RESULT, Args
 from seawall.core.waits import Steps
-from seawall.policies.limiter.base import PermitSpec
+from seawall.policies.limiter.base import BaseLimiter, PermitSpec
 from seawall.policies.limiter.permit_store import Reservation
 from seawall.policies.limiter.quota import LimiterView, Quota
 
@@ -41,16 +41,23 @@ class TokenLimit(LimiterView):
     __slots__ = ("_is_plain",)
 
     def __init__(self, tokens: Quota) -> None:
-        spec, limiter = tokens.permit_spec, tokens.limiter
+        spec, limiter, check = tokens.permit_spec, tokens.limiter, self.check_large_request
 
         def estimate(request: SdkRequest) -> int:
             # A request for more than the limit would never be admitted, though it may use little.
             wanted, limit = request._estimate or 1, limiter.current_settings.limit_for_period
-            return wanted if wanted < limit else limit
+            if wanted <= limit:
+                return wanted
+            check(limiter, request)
+            return limit
 
         super().__init__(limiter, replace(spec, permits=estimate) if spec.permits == 1 else spec)
         # Whether it has neither keys nor the user's own estimate.
         self._is_plain = spec == PermitSpec()
+
+    @staticmethod
+    def check_large_request(limiter: BaseLimiter, request: SdkRequest) -> None:
+        """Check a request whose estimate is above the whole limit. Only a budget refuses one."""
 
     def try_admit_call(self, args: Args) -> Any:
         request = args[0]
