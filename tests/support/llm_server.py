@@ -26,7 +26,7 @@ class Step:
     headers: dict = field(default_factory=dict)
     events: int | None = None
     then: str | None = None
-    body: dict | list | None = None
+    body: dict | list | bytes | None = None
 
 
 class LlmServer(ThreadingHTTPServer):
@@ -84,7 +84,7 @@ class _Handler(BaseHTTPRequestHandler):
 
     def _reply(self, step):
         reply = step.body or (reply_for(self.path) if step.status == 200 else _ERROR)
-        content = json.dumps(reply).encode()
+        content = reply if isinstance(reply, bytes) else json.dumps(reply).encode()
         self._start(step, "application/json", {"Content-Length": str(len(content))})
         self.wfile.write(content)
 

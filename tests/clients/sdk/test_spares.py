@@ -43,6 +43,15 @@ def spent(limiter):
     return 1000 - limiter.metrics.available_permissions
 
 
+@OPENAI
+def test_an_unpaid_account_fails_over_without_a_retry(llm, provider, retry, spare, served):
+    llm.protect(retry, failover=spare)
+    codes = ("rate_limit_exceeded", "insufficient_quota")
+    provider.script = [Step(429, body={"error": {"code": code}}) for code in codes]
+
+    assert (llm.create().id, served()) == ("id-1", ["first", "first", "spare"])
+
+
 def test_the_spare_gets_the_request_and_nothing_of_the_first_client(llm, provider, spare):
     defaults = {"default_headers": {"X-Gate": "secret"}, "default_query": {"key": "secret"}}
     first = protect(llm.new_client(api_key="secret", **defaults), failover=spare)

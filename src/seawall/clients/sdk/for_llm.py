@@ -16,6 +16,7 @@ from seawall.clients.request import shorter
 from seawall.clients.sdk import llm_usage
 from seawall.clients.sdk.call import AsyncSdkCall, SdkCall, is_file
 from seawall.clients.sdk.items import AsyncItems, Items
+from seawall.clients.sdk.llm_bodies import check_body
 from seawall.clients.sdk.llm_events import EventJudge, check_reply, failed_reply, json_of
 from seawall.clients.sdk.llm_responses import AsyncLlmStream, LlmStream, watch_body
 from seawall.clients.sdk.open_results import AsyncOpenResult, Hold, OpenResult
@@ -190,7 +191,10 @@ class _LlmCall(SdkCall):
         asked = None if response is None else response.headers.get("x-should-retry")
         if self._is_sent_once or asked == "false":
             return False
-        return True if asked == "true" or classify.status_of(error) == 409 else None
+        if asked == "true" or classify.status_of(error) == 409:
+            return True
+        # The SDK would repeat this 429. It stays transient, so that it fails over.
+        return False if classify.is_out_of_credit(error) else None
 
     def _options_within(self, seconds: float) -> Any:
         """Return the options with no timeout longer than `seconds`."""
@@ -217,8 +221,9 @@ class _LlmCall(SdkCall):
             usage.is_delivered = True
             return self._open_result(result, response)
         usage.has_ended = True
+        if (reported := getattr(result, "usage", None)) is None and self._posted_to():
+            check_body(library, self.request, result, response)
         if is_metered:
-            reported = getattr(result, "usage", None)
             usage.tokens = llm_usage.tokens_in(reported or json_of(response).get("usage"))
         is_response = self.request.operation.endswith("/responses")
         if is_response and response is not None and self._posted_to():
@@ -240,6 +245,9 @@ class _LlmCall(SdkCall):
         if self.request._estimate is not None and response is not None:
             usage.remaining = llm_usage.remaining_in(response.headers)
             usage.tokens = llm_usage.tokens_in(json_of(response).get("usage"))
+        if responses and self._posted_to():
+            # `parse` and the embeddings fail on such a body as if the caller had made a mistake.
+            check_body(self._library, self.request, None, response)
 
 
 class _AsyncLlmCall(AsyncSdkCall, _LlmCall):

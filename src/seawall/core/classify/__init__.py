@@ -47,7 +47,7 @@ from seawall.core.classify.responses import (
     response_status,
 )
 from seawall.core.classify.retry_after import seconds_asked, wait_in_headers
-from seawall.core.classify.sdk_rules import http_status_of_grpc, mark_transient
+from seawall.core.classify.sdk_rules import http_status_of_grpc, is_out_of_credit, mark_transient
 
 __all__ = [
     "add_doubt",
@@ -64,6 +64,7 @@ __all__ = [
     "is_limiter_rejection",
     "is_malformed_request",
     "is_network_error",
+    "is_out_of_credit",
     "is_overload",
     "is_overload_status",
     "is_permanent",

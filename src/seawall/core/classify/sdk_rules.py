@@ -135,7 +135,15 @@ def _llm_error(error: Any) -> Classification | None:
     body = error.body.get("error", error.body) if isinstance(error.body, dict) else None
     if not isinstance(body, dict):
         return None
-    return _STREAM_ERRORS.get(str(body.get("code"))) or _STREAM_ERRORS.get(str(body.get("type")))
+    code = body.get("code")
+    known = _STREAM_ERRORS.get(str(code)) or _STREAM_ERRORS.get(str(body.get("type")))
+    # Some gateways give an HTTP status as the code. After a 200, it does not rule out an effect.
+    return known or for_status(code, remote=False)
+
+
+def is_out_of_credit(error: BaseException) -> bool:
+    """Whether OpenAI has refused a call until someone pays, which takes more than seconds."""
+    return "insufficient_quota" in (vars(error).get("code"), vars(error).get("type"))
 
 
 def _aws_error(error: Any) -> Classification | None:
