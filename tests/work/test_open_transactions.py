@@ -190,10 +190,30 @@ def test_a_child_reports_to_a_locked_parent_and_a_signal_waits_for_it(app):
         assert run.result(timeout=10) == 5
 
 
+@pytest.mark.parametrize("keep", [False, True])
+def test_a_child_starts_no_pivot_while_its_parent_may_be_cancelled(app, keep):
+    order, ship = seawall.Workflow("order", app.store), seawall.Workflow("ship", app.store)
+    ship.step(name="pack")(app.held)
+    ship.step(name="send", pivot=True)(lambda ctx: app.calls.append("sent"))
+    order.child(ship)
+
+    run = order.start()
+    with app.worker(order, ship):
+        until(lambda: app.calls)
+        run.cancel(conn=app.conn)
+        app.gate.set()
+        app.assert_goes_on()
+        assert app.calls == ["held"]
+        app.end(keep)
+        assert run.wait(10) == ("compensated" if keep else "completed")
+    assert ("sent" in app.calls) is not keep
+
+
 def test_a_worker_is_not_idle_before_it_has_woken_a_parent_that_was_locked(app, monkeypatch):
     order, ship = seawall.Workflow("order", app.store), seawall.Workflow("ship", app.store)
-    ship.step(name="send")(lambda ctx: run.cancel(conn=app.conn))
+    ship.step(name="send")(lambda ctx: run.approve("manager", conn=app.conn))
     order.child(ship)
+    order.step(name="skipped", when=lambda ctx: False, approval="manager")(lambda ctx: None)
 
     def report(send):
         results = send()
