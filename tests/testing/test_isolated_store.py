@@ -421,3 +421,12 @@ def test_the_clock_waits_for_a_busy_worker_as_long_as_its_jobs_end(clock, monkey
         skipper.run_to(SECOND)
 
     assert (clock.elapsed, system.elapsed) == ((1, 0.05) if ends_jobs else (0, 0.01))
+
+
+def test_a_lease_that_expires_in_skipped_time_is_no_warning(real, isolated, caplog):
+    caplog.set_level(logging.DEBUG, "seawall")
+    with seawall.LeaderElection("e", real, lease="1s").lead():
+        isolated.advance("6d")
+        until(lambda: "lost term" in caplog.text)
+
+    assert [it.message for it in caplog.records if it.levelno >= logging.WARNING] == []

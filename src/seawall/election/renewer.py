@@ -16,6 +16,8 @@ from seawall.election.settings import POLL_INTERVAL, RENEW_FRACTION, TIMEOUT_FRA
 from seawall.election.term import FORKED, RESIGNED, Term
 from seawall.stores.leases import RELEASE_TIMEOUT, LeaseHandle
 
+_NOT_HELD = "the store no longer holds its lease"
+
 
 class LeaseRenewer:
     """Renews the lease of one term, on a thread and a connection that nothing else uses.
@@ -72,7 +74,7 @@ class LeaseRenewer:
                 term._extend(requested_at)
                 renew_at = requested_at + interval
             elif term.active:
-                term._end("the store no longer holds its lease")
+                term._end(_NOT_HELD)
 
     def _emit_end(self) -> None:
         election, fence, reason = self._election, self._term.fence, self._term.ended_because
@@ -80,5 +82,12 @@ class LeaseRenewer:
             log.info("%s: resigned term %d", election.title, fence)
             election.emit(LeaderResigned, self._handle.holder, fence)
         else:
-            log.warning("%s: lost term %d, because %s", election.title, fence, reason)
+            # A test that skips time moves only the store's clock, so every lease expires.
+            is_skip = (
+                reason == _NOT_HELD
+                and election.store.clock.is_manual
+                and not election.clock.is_manual
+            )
+            report = log.debug if is_skip else log.warning
+            report("%s: lost term %d, because %s", election.title, fence, reason)
             election.emit(LeaderDeposed, self._handle.holder, fence, reason)
