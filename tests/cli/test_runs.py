@@ -3,6 +3,7 @@ import json
 import pytest
 from click.testing import CliRunner
 
+import seawall
 from seawall.cli import main
 from tests.support import crowds
 from tests.work.workflow.shop import Shop
@@ -174,3 +175,19 @@ def test_runs_are_searched_a_page_at_a_time(sql_store, runs):
     assert ids("--status", "needs_attention", "--status", "waiting") == ["1", "0"]
     assert (ids("--id", "7"), ids("--since", "30m")) == (["7"], ["original"])
     assert "No such runs" not in runs("list", "--error", "x", "--max-scanned", "2").output
+
+
+def test_a_run_whose_child_is_past_its_pivot_is_to_be_resolved(sql_store, runs):
+    order, refund = seawall.Workflow("order", sql_store), seawall.Workflow("refund", sql_store)
+    refund.step(name="pay", pivot=True)(lambda ctx: None)
+    order.child(refund)
+    run = order.start(id="r")
+    for workflow in (order, refund):
+        seawall.Worker(workflow).run_until_idle(timeout=60)
+    run.cancel()
+    seawall.Worker(order, refund).run_until_idle(timeout=60)
+
+    output = runs("show", "r").output
+    assert "input of refund is ready" in output
+    assert "Undo its work by hand, and then use `resolve`" in output
+    assert "`retry`" not in output

@@ -119,7 +119,7 @@ LINES = [
 
 def line(words, data, name="pay", noun="item"):
     subject, event, by, *_ = (*words.split(), None)
-    return in_words(JournalEntry(AT, subject, event, name, by, data), STATE, {"pay": noun})
+    return in_words(JournalEntry(AT, subject, event, name, by, data), STATE, {"pay": noun}, {"pay"})
 
 
 @pytest.mark.parametrize(("words", "data", "text"), LINES, ids=[words for words, *_ in LINES])

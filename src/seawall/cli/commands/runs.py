@@ -27,6 +27,7 @@ from seawall.stores.sql import require_durable
 from seawall.work import Run, RunRecord, RunStatus, RunSummary
 from seawall.work.workflow import find_run, stranded_versions
 from seawall.work.workflow.bulk import apply_to_runs
+from seawall.work.workflow.child_decider import PAST_PIVOT
 from seawall.work.workflow.search import search_runs, select_runs
 
 _COLOURS = {"completed": "green", "compensated": "yellow", "needs_attention": "bold red"}
@@ -182,9 +183,14 @@ def show(run: Run, tracebacks: bool, as_json: bool) -> None:
     print_table(table)
     _show_waits(run, record)
     if record.status is RunStatus.NEEDS_ATTENTION:
-        click.echo(
-            "\nFix the cause and use `retry`, or do the stuck work by hand and use `resolve`."
-        )
+        click.echo(f"\n{_advice(record)}")
+
+
+def _advice(record: RunRecord) -> str:
+    """Return what to do about a run that needs attention."""
+    if any(PAST_PIVOT in error for error in record.errors):
+        return "A child is past its pivot. Undo its work by hand, and then use `resolve`."
+    return "Fix the cause and use `retry`, or do the stuck work by hand and use `resolve`."
 
 
 def _show_waits(run: Run, record: RunRecord) -> None:

@@ -12,6 +12,8 @@ from seawall.work.workflow.entries import CHILDREN, RUN, STEP, RunStatus
 from seawall.work.workflow.plan import ChildSpec, Plan
 from seawall.work.workflow.state import JournalDraft, RunState
 
+#: Ends the error about a child for which only `resolve` helps.
+PAST_PIVOT = "is past its pivot, and cannot be undone"
 _MAX_DESCRIBED = 3
 _MAX_ERROR_LENGTH = 2000
 
@@ -80,7 +82,7 @@ def describe(state: RunState, name: str, spec: ChildSpec, numbers: list[int]) ->
             who = f"run {state.child_id(name, number)!r} of {spec.workflow.name!r}"
         why = "; ".join(child.errors)[:_MAX_ERROR_LENGTH]
         if child.status is ChildStatus.COMPLETED:
-            parts.append(f"{who} is past its pivot, and cannot be undone")
+            parts.append(f"{who} {PAST_PIVOT}")
         elif child.status in (ChildStatus.STUCK, ChildStatus.STUCK_UNDOING):
             parts.append(f"{who} needs attention: {why}")
         else:

@@ -89,7 +89,9 @@ def record_of(
 ) -> RunRecord:
     """Build a run's record at the time `now`, from its stored outline and its whole journal."""
     state = RunState.of(entries)
-    nouns = {step["options"][0][0]: step.get("child", "item") for step in json.loads(outline)}
+    steps = {step["options"][0][0]: step for step in json.loads(outline)}
+    nouns = {name: step.get("child", "item") for name, step in steps.items()}
+    lists = {name for name, step in steps.items() if step.get("each")}
     signals = {wait.signal for wait in state.waits.requests.values() if wait.subject == SIGNAL}
     link: Any = state.start.get("parent")
     return RunRecord(
@@ -104,7 +106,7 @@ def record_of(
         state.awaiting,
         state.trouble,
         [
-            _history_entry(n, entry, in_words(entry, state, nouns))
+            _history_entry(n, entry, in_words(entry, state, nouns, lists))
             for n, entry in enumerate(entries, 1)
         ],
         state.start.get("tags", {}),

@@ -5,6 +5,7 @@
 """
 
 import json
+from collections.abc import Container
 from typing import Any
 
 from seawall.core.durations import MILLISECOND, describe
@@ -34,10 +35,13 @@ _CHILD_STATUSES = {
 }
 
 
-def in_words(entry: JournalEntry, state: RunState, nouns: dict[str, str]) -> str:
+def in_words(
+    entry: JournalEntry, state: RunState, nouns: dict[str, str], lists: Container[str]
+) -> str:
     """Describe `entry` of the run that ends in `state`.
 
-    `nouns` has what the children of each step are: `item`, or the name of their workflow.
+    `nouns` has what the children of each step are: `item`, or the name of their workflow. `lists`
+    are the steps that have `each`.
     """
     if entry.subject == RUN:
         return _about_run(entry)
@@ -48,7 +52,7 @@ def in_words(entry: JournalEntry, state: RunState, nouns: dict[str, str]) -> str
         return f"{entry.name} " + (f"waits for {_wait(entry)}" if is_start else "has waited")
     if entry.subject == CHILDREN:
         return _about_children(entry, state, nouns[entry.name or ""])
-    return _about_attempt(entry)
+    return _about_attempt(entry, entry.name in lists)
 
 
 def _about_run(entry: JournalEntry) -> str:
@@ -115,14 +119,15 @@ def _about_children(entry: JournalEntry, state: RunState, noun: str) -> str:
     return f"{name}: {who} {_child_status(entry)}{_value(data.get('result'))}{errors}"
 
 
-def _about_attempt(entry: JournalEntry) -> str:
+def _about_attempt(entry: JournalEntry, has_list: bool) -> str:
     event, data, wait = entry.event, entry.data, _wait(entry)
-    function = "list" if entry.subject == ITEMS else entry.subject
+    function = ("list" if has_list else "input") if entry.subject == ITEMS else entry.subject
     subject = str(entry.name) if entry.subject == STEP else f"{function} of {entry.name}"
     if event == "succeeded" and entry.subject == CONDITION:
         return f"{entry.name} is {'needed' if data['result'] else 'skipped'}"
     if event == "succeeded" and entry.subject == ITEMS:
-        return f"{subject} has {counted(len(data['result']), 'input')}"
+        count = counted(len(data["result"]), "input")
+        return f"{subject} has {count}" if has_list else f"{subject} is ready"
     if "later" in data:
         return f"{subject} asked to come back in {wait}"
     if "leftover" in data:
