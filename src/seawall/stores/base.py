@@ -14,6 +14,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, ClassVar, Self, TypeVar
 
+from seawall.core.copies import SharedByCopies
 from seawall.core.durations import SECOND, describe
 from seawall.core.errors import StoreUnavailable
 from seawall.core.threads.pool import BoundedThreadPool
@@ -42,7 +43,7 @@ class LockTimeout(StoreUnavailable):
     """The server gave up waiting for a lock, and rolled the transaction back."""
 
 
-class Store(ABC):
+class Store(SharedByCopies, ABC):
     """A database that processes share. `seawall.connect` creates one.
 
     It may be used from any thread or event loop, and in a forked child. Its operations are written

@@ -11,6 +11,7 @@ from threading import RLock
 from typing import Any, Generic, TypeAlias, TypeVar
 from weakref import WeakSet
 
+from seawall.core.copies import SharedByCopies
 from seawall.core.errors import ConfigError
 from seawall.core.events import Emitter
 from seawall.core.fork import call_after_fork
@@ -31,7 +32,7 @@ _followers: "WeakSet[Configurable[Any]]" = WeakSet()
 _lock = RLock()
 
 
-class Configurable(Emitter, Generic[S]):
+class Configurable(SharedByCopies, Emitter, Generic[S]):
     """The base class of queues and workflows. `settings` is the code's settings plus overrides."""
 
     settings: S

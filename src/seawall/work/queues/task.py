@@ -20,6 +20,7 @@ from typing import (
     Unpack,
 )
 
+from seawall.core.copies import SharedByCopies
 from seawall.core.durations import DurationLike
 from seawall.core.errors import ConfigError
 from seawall.core.shapes import Args, Kwargs, Shape, shape_of
@@ -52,7 +53,7 @@ class PreparedJob(NamedTuple):
     job: NewJob
 
 
-class Task(Generic[P, C, R]):
+class Task(SharedByCopies, Generic[P, C, R]):
     """A function declared with `@queue.task`. `enqueue` stores a job that a worker runs later.
 
     Calling the task directly runs the function at once, with no queue.

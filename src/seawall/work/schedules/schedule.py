@@ -13,6 +13,7 @@ from datetime import datetime
 from itertools import islice
 from typing import Any, NamedTuple, TypeAlias, Unpack
 
+from seawall.core.copies import SharedByCopies
 from seawall.core.durations import nanos
 from seawall.core.errors import ConfigError
 from seawall.core.settings import Integer
@@ -47,7 +48,7 @@ class Tick(NamedTuple):
 Insert: TypeAlias = Callable[[Execute, Sequence[Tick]], None]
 
 
-class Schedule(ABC):
+class Schedule(SharedByCopies, ABC):
     """Makes a job or a run at each tick. Any worker that has its queue or workflow does that.
 
     `pause`, `resume` and `fire` act on all workers, through the store. Each writes an audit entry
@@ -136,7 +137,7 @@ class Schedule(ABC):
     def prepare(self, ticks: Sequence[Tick]) -> Insert:
         """For workers: prepare to add `ticks`, which are all of this queue. It may block."""
 
-    def committed(self, tick: Tick) -> None:  # noqa: B027
+    def committed(self, tick: Tick) -> None:
         """For workers: the job of `tick` has been stored."""
 
     def _apply(self, action: str, who: JoinedKeywords) -> bool:

@@ -8,6 +8,7 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import Any, Generic, TypeVar, Unpack, overload
 
+from seawall.core.copies import SharedByCopies
 from seawall.core.durations import nanos
 from seawall.core.errors import ConfigError
 from seawall.core.shapes import Shape, shape_of
@@ -45,7 +46,7 @@ F = TypeVar("F", bound=Callable[[StepContext], object])
 MAX_STEPS = 500
 
 
-class Step(Generic[R]):
+class Step(SharedByCopies, Generic[R]):
     """A declared step or alternative. Use `undo` and `alternative` to declare more for it.
 
     Calling it calls the function directly, which is useful in a unit test.
