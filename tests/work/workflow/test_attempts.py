@@ -17,9 +17,9 @@ from seawall.work.execution.attempt import CURRENT
 from seawall.work.execution.group import AttemptState
 from seawall.work.workflow import journal, supervisor
 from tests.support.calls import Script
+from tests.work.workflow.manual_run import ManualRun
 from tests.work.workflow.rounds import started
 from tests.work.workflow.shop import attempts, kinds
-from tests.work.workflow.story import Story
 
 
 def seconds_until(shop, time):
@@ -387,8 +387,8 @@ def test_the_end_of_a_call_that_a_step_left_running_is_reported_once(
     storeless, mode, error, is_abandoned, is_done
 ):
     storeless.wrap = mode.function
-    story, call = Story(storeless.workflow("flight")), Future()
-    attempt, reports = story.agents["step flight"], story.leftovers
+    manual, call = ManualRun(storeless.workflow("flight")), Future()
+    attempt, reports = manual.agents["step flight"], manual.leftovers
     attempt.abandoned_at = 1 if is_abandoned else None
     if is_done:
         call.set_result(None)
@@ -407,9 +407,9 @@ def test_the_end_of_a_call_that_a_step_left_running_is_reported_once(
 def test_a_call_that_a_step_with_no_undo_left_running_is_not_watched(storeless):
     storeless.workflow()
     storeless.step("flight", undo=False)
-    story, call = Story(storeless.trip), Future()
+    manual, call = ManualRun(storeless.trip), Future()
 
-    leave_a_call(storeless, story.agents["step flight"], call)
+    leave_a_call(storeless, manual.agents["step flight"], call)
     call.set_result(None)
 
-    assert story.leftovers == []
+    assert manual.leftovers == []

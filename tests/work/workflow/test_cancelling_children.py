@@ -5,7 +5,7 @@ import pytest
 import seawall
 from seawall.work import RunConflict
 from seawall.work.workflow import commands
-from tests.work.workflow.story import Story
+from tests.work.workflow.manual_run import ManualRun
 
 
 class Family:
@@ -102,9 +102,9 @@ def test_a_pivot_that_times_out_after_the_cancel_gets_no_alternative(storeless):
     pay = refund.step(name="pay", pivot=True)(lambda ctx: None)
     pay.undo(lambda ctx: None)
     pay.alternative(name="cheque")(lambda ctx: None)
-    story = Story(refund)
+    manual = ManualRun(refund)
 
-    assert story.command(commands.tell_of_cancel, "cancelled") == ["run told"]
-    entries = story.decide(after=2)
+    assert manual.command(commands.tell_of_cancel, "cancelled") == ["run told"]
+    entries = manual.decide(after=2)
     assert "undo started pay" in entries
     assert "step started cheque" not in entries

@@ -168,12 +168,12 @@ def run_trips(site, seed, count, per_second, faults):
 def check_ledgers(records, services):
     ledgers = [Counter(trip for trip, _, _ in service.standing()) for service in services]
     for record in records:
-        story = f"{record.id}\n{record.timeline()}"
+        timeline = f"{record.id}\n{record.timeline()}"
         wanted = {"completed": [1, 1, 1], "compensated": [0, 0, 0]}.get(record.status)
-        assert [ledger[record.id] for ledger in ledgers] == wanted, story
+        assert [ledger[record.id] for ledger in ledgers] == wanted, timeline
         done = set()
         for entry in record.history:
-            assert not (entry.kind == "step_started" and entry.step in done), story
+            assert not (entry.kind == "step_started" and entry.step in done), timeline
             done |= {entry.step} if entry.kind == "step_succeeded" else set()
 
 

@@ -176,24 +176,24 @@ def test_every_run_ends_done_or_undone(seed):
     world.calm_down()
 
     record = record_of("w", "r", 1, world.plan.outline, world.entries)
-    story, pivots = record.timeline(), {step.name for step in world.plan.steps if step.pivot}
+    timeline, pivots = record.timeline(), {step.name for step in world.plan.steps if step.pivot}
     succeeded = set()
     for entry in record.history:
-        assert not (entry.kind == "step_started" and entry.step in succeeded), story
+        assert not (entry.kind == "step_started" and entry.step in succeeded), timeline
         succeeded |= {entry.step} if entry.kind == "step_succeeded" else set()
     if record.status == "completed":
-        assert world.booked == succeeded, story
-        skipped = {name for name in world.plan.step_of if f"{name} is skipped" in story}
+        assert world.booked == succeeded, timeline
+        skipped = {name for name in world.plan.step_of if f"{name} is skipped" in timeline}
         filled = sorted([*(world.plan.step_of[name] for name in succeeded), *skipped])
-        assert filled == [step.name for step in world.plan.steps], story
+        assert filled == [step.name for step in world.plan.steps], timeline
     else:
         # Only a person may decide to undo a run whose pivot may have happened.
-        decided = "needs attention" in story and "cancelled" in story
+        decided = "needs attention" in timeline and "cancelled" in timeline
         kept = {
             name for name in world.booked if ("undo", name) in world.plan.actions or not decided
         }
-        assert not kept, story
-        assert not pivots & {world.plan.step_of[name] for name in succeeded}, story
+        assert not kept, timeline
+        assert not pivots & {world.plan.step_of[name] for name in succeeded}, timeline
 
 
 def test_a_late_result_does_not_end_the_attempt_that_followed_it():

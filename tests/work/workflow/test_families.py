@@ -225,7 +225,7 @@ class Family:
                 self.repair()
             else:
                 return
-        pytest.fail(f"the family never ends\n{self.story()}")
+        pytest.fail(f"the family never ends\n{self.timeline()}")
 
     def repair(self):
         """Retries once. What is then still stuck cannot be undone, so it is undone by hand."""
@@ -266,7 +266,7 @@ class Family:
                 is_kept = child.state.ended == "completed" and child.state.past_pivot
                 self.take_back(child, everything or bool(member.state.cause and is_kept))
 
-    def story(self):
+    def timeline(self):
         return "\n".join(
             f"== {it.workflow} {it.id} {it.booked}\n"
             + record_of("w", it.id, 1, self.plan(it).outline, it.entries).timeline()
@@ -279,23 +279,23 @@ class Family:
 
     def check(self, member):
         state = member.state
-        assert state.ended in ("completed", "compensated"), self.story()
+        assert state.ended in ("completed", "compensated"), self.timeline()
         stored = [JournalEntry(*entry) for entry in json.loads(json.dumps(member.entries))]
         cut = self.rng.randint(1, len(stored))
         assert (
             checkpoints.restore(checkpoints.save(RunState.of(stored[:cut])), stored[cut:]) == state
         )
         if not self.is_wanted(member):
-            assert not member.booked, self.story()
-            assert state.ended == "compensated" or member.is_undone_by_hand, self.story()
+            assert not member.booked, self.timeline()
+            assert state.ended == "compensated" or member.is_undone_by_hand, self.timeline()
             return
         done = {it.name for it in stored if (it.subject, it.event) == ("step", "succeeded")}
-        assert member.booked == done, self.story()
+        assert member.booked == done, self.timeline()
         for name, children in state.children.items():
             kept = [it for it in self.children(member, name) if it.state.ended == "completed"]
             indexes = sorted(it.state.start["parent"]["index"] for it in kept)
             is_done = ("step", name) in state.step_states
-            assert indexes == list(range(len(children.inputs) * is_done)), self.story()
+            assert indexes == list(range(len(children.inputs) * is_done)), self.timeline()
 
 
 def run_family(seed):

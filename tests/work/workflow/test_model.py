@@ -148,7 +148,7 @@ class Model:
     def describe_unfinished(self):
         jobs = self.store.read("SELECT id, state FROM {jobs} WHERE finished_at IS NULL")
         stuck = [run for run in self.runs if not run.status.is_final][:1]
-        return f"unfinished: {jobs[:20]}\n" + "".join(map(story, stuck))
+        return f"unfinished: {jobs[:20]}\n" + "".join(map(timeline, stuck))
 
     def check(self):
         ledger = self.world.ledger()
@@ -174,13 +174,13 @@ class Model:
         standing = {line["unit"] for line in effects if line["key"] not in undone}
         if run.status == "completed":
             expected = self.wholly_done(self.world.specs[run.workflow], run.id, standing)
-            assert standing == expected, story(run)
+            assert standing == expected, timeline(run)
         elif run.status == "compensated":
-            assert standing == set(), story(run)
+            assert standing == set(), timeline(run)
         else:
             # A person is asked only for a reason: an undo that fails, or a pivot.
             has_reason = any(line["event"] == "stuck" or line.get("pivot") for line in lines)
-            assert run.status == "needs_attention" and has_reason, story(run)
+            assert run.status == "needs_attention" and has_reason, timeline(run)
 
     def wholly_done(self, spec, path, standing):
         """Return the units of a completed run. `standing` says only which alternatives it took."""
@@ -200,11 +200,11 @@ class Model:
 def check_signals(run, sent, calls):
     history = run.history()
     received = [entry.details["data"] for entry in history if entry.kind == "signal_received"]
-    assert sorted(received) == sorted(sent), f"a signal is lost or doubled\n{story(run)}"
+    assert sorted(received) == sorted(sent), f"a signal is lost or doubled\n{timeline(run)}"
     taken = {(call["step"], call["signal"]) for call in calls if call["signal"] is not None}
     used = {token for _, token in taken}
-    assert len(taken) == len(used) == len(dict(taken)), f"a signal is used twice\n{story(run)}"
-    assert all(sent[token] for token in used), f"a rejected signal is used\n{story(run)}"
+    assert len(taken) == len(used) == len(dict(taken)), f"a signal is used twice\n{timeline(run)}"
+    assert all(sent[token] for token in used), f"a rejected signal is used\n{timeline(run)}"
     for name in SIGNALS:
         # Signals and waits pair off in order. A wait may time out only if none is left for it.
         accepted = [at for token, at in sent.items() if at and token.startswith(name)]
@@ -213,15 +213,15 @@ def check_signals(run, sent, calls):
         tokens = iter(token for token in received if token.startswith(name))
         for step in (entry.step for entry in entries if entry.kind == "signal_requested"):
             if step in expired:
-                assert not accepted or accepted[0] > expired[step].time, story(run)
+                assert not accepted or accepted[0] > expired[step].time, timeline(run)
             else:
                 token, accepted = next(tokens, None), accepted[1:]
-                assert dict(taken).get(step, token) == token, f"out of order\n{story(run)}"
+                assert dict(taken).get(step, token) == token, f"out of order\n{timeline(run)}"
 
 
-def story(run):
+def timeline(run):
     own = f"\n{run!r}\n{run.record().timeline()}\n"
-    return own + "".join(map(story, run.children()))
+    return own + "".join(map(timeline, run.children()))
 
 
 def storm(site, folder, seed, workflows, runs):

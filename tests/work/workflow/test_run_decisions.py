@@ -11,8 +11,8 @@ from seawall.work.conversion import Converter
 from seawall.work.workflow import commands, messages, outbox
 from seawall.work.workflow.messages import Message
 from seawall.work.workflow.records import record_of
+from tests.work.workflow.manual_run import NONCE, ManualRun
 from tests.work.workflow.shop import attempts
-from tests.work.workflow.story import NONCE, Story
 
 NO = seawall.PermanentError("no")
 FAILED = "failed: seawall.PermanentError: no"
@@ -25,21 +25,21 @@ def shop(storeless):
     return storeless
 
 
-def cancel(story):
-    story.command(commands.cancel, None, even_if_completed=True)
-    return story.decide()
+def cancel(manual):
+    manual.command(commands.cancel, None, even_if_completed=True)
+    return manual.decide()
 
 
-def answer(story, event, approval="ok", **keywords):
-    return story.command(commands.answer, story.plan.outline, approval, event, None, **keywords)
+def answer(manual, event, approval="ok", **keywords):
+    return manual.command(commands.answer, manual.plan.outline, approval, event, None, **keywords)
 
 
-def receive(story, *message):
-    return story.decide(before=lambda decision: decision.receive(Message(*message)))
+def receive(manual, *message):
+    return manual.decide(before=lambda decision: decision.receive(Message(*message)))
 
 
-def tell(story, command, number=7, **data):
-    return receive(story, "command", command, {"command": command, "number": number, **data})
+def tell(manual, command, number=7, **data):
+    return receive(manual, "command", command, {"command": command, "number": number, **data})
 
 
 def test_a_run_wakes_for_the_first_of_its_start_its_timers_and_its_deadline(shop):
@@ -47,13 +47,13 @@ def test_a_run_wakes_for_the_first_of_its_start_its_timers_and_its_deadline(shop
     for name, delay in (("b", 20), ("a", 10), ("c", 90)):
         shop.step(name, group="g", delay=delay)
     shop.step("d", group="g", signal="paid")
-    story, times = Story(shop.trip, delay=5 * SECOND), []
+    manual, times = ManualRun(shop.trip, delay=5 * SECOND), []
 
-    while story.state.cause is None:
-        times.append((story.wakes_at, str(story.state.status)))
-        story.wake()
-        for attempt in list(story.state.running):
-            story.end(" ".join(attempt))
+    while manual.state.cause is None:
+        times.append((manual.wakes_at, str(manual.state.status)))
+        manual.wake()
+        for attempt in list(manual.state.running):
+            manual.end(" ".join(attempt))
 
     assert times == [(5, "pending"), (15, "waiting"), (25, "waiting"), (55, "waiting")]
 
@@ -62,29 +62,29 @@ def test_a_run_wakes_for_the_first_of_its_start_its_timers_and_its_deadline(shop
 def test_a_timer_ends_at_a_time_that_the_store_can_hold(shop, at, until):
     shop.workflow()
     shop.step("remind", delay=lambda ctx: 0)
-    story = Story(shop.trip)
-    story.write("delay succeeded remind", result={"at": at})
+    manual = ManualRun(shop.trip)
+    manual.write("delay succeeded remind", result={"at": at})
 
-    story.decide()
+    manual.decide()
 
-    assert story.data("timer started remind") == {"until": until}
+    assert manual.data("timer started remind") == {"until": until}
 
 
 def test_a_run_is_running_and_not_waiting_while_any_of_its_work_goes_on(shop):
     shop.workflow(retry=seawall.Retry("slow", wait_duration=1))
     shop.step("pay", group="g", each=lambda ctx: [1])
     shop.step("confirm", group="g", signal="paid", delay=0)
-    story = Story(shop.trip)
-    statuses = [story.state.status]
+    manual = ManualRun(shop.trip)
+    statuses = [manual.state.status]
 
     for act in (
-        lambda: story.end("items pay", [1]),
-        lambda: story.hear("pay", 0, "completed"),
-        lambda: receive(story, "signal", "paid", None),
-        lambda: story.end("step confirm", ValueError()),
+        lambda: manual.end("items pay", [1]),
+        lambda: manual.hear("pay", 0, "completed"),
+        lambda: receive(manual, "signal", "paid", None),
+        lambda: manual.end("step confirm", ValueError()),
     ):
         act()
-        statuses.append(story.state.status)
+        statuses.append(manual.state.status)
 
     assert statuses == ["running", "running", "waiting", "running", "running"]
 
@@ -92,18 +92,18 @@ def test_a_run_is_running_and_not_waiting_while_any_of_its_work_goes_on(shop):
 def test_the_deadline_does_not_undo_a_run_that_only_has_a_replaced_step_to_undo(shop):
     shop.workflow(deadline=10)
     shop.step("train", instead_of=shop.step("flight"))
-    story = Story(shop.trip)
-    story.end("step flight", NO), story.end("step train")
+    manual = ManualRun(shop.trip)
+    manual.end("step flight", NO), manual.end("step train")
 
-    assert (story.decide(after=10), story.wakes_at) == ([], 300)
-    assert story.end("undo flight")[-1] == "run completed"
+    assert (manual.decide(after=10), manual.wakes_at) == ([], 300)
+    assert manual.end("undo flight")[-1] == "run completed"
 
 
 def test_no_step_starts_in_the_decision_that_finds_the_deadline_passed(shop):
-    story = Story(shop.workflow("flight", "hotel", deadline=10))
-    story.clock.advance(10)
+    manual = ManualRun(shop.workflow("flight", "hotel", deadline=10))
+    manual.clock.advance(10)
 
-    assert story.end("step flight")[1:] == ["run compensating", "undo started flight"]
+    assert manual.end("step flight")[1:] == ["run compensating", "undo started flight"]
 
 
 def test_a_pivot_with_an_undo_is_undone_even_if_it_is_in_doubt(shop):
@@ -113,49 +113,49 @@ def test_a_pivot_with_an_undo_is_undone_even_if_it_is_in_doubt(shop):
         (0, "step 'pay' failed: TimeoutError"),
         (10, "the run passed its deadline"),
     ):
-        story = Story(shop.trip)
-        story.clock.advance(wait)
+        manual = ManualRun(shop.trip)
+        manual.clock.advance(wait)
 
-        assert story.end("step pay", TimeoutError())[-1] == "undo started pay"
-        assert story.state.cause.startswith(cause)
+        assert manual.end("step pay", TimeoutError())[-1] == "undo started pay"
+        assert manual.state.cause.startswith(cause)
 
 
 def test_an_error_names_only_the_waits_that_failed(shop):
     shop.workflow()
     shop.step("pay", approval="ok", group="g")
     shop.step("ship", signal="packed", group="g")
-    story = Story(shop.trip)
-    answer(story, "granted"), story.decide()
+    manual = ManualRun(shop.trip)
+    answer(manual, "granted"), manual.decide()
 
-    story.end("step pay", NO)
+    manual.end("step pay", NO)
 
-    assert (story.state.trouble, story.state.awaiting) == ([f"step 'pay' {FAILED}"], [])
-    assert story.record().actions == []
+    assert (manual.state.trouble, manual.state.awaiting) == ([f"step 'pay' {FAILED}"], [])
+    assert manual.record().actions == []
 
 
 def test_the_deadline_does_not_undo_a_pivot_that_is_in_doubt(shop):
     shop.workflow(deadline=10)
     shop.step("pay", pivot=True, undo=False)
-    story = Story(shop.trip)
-    story.clock.advance(10)
+    manual = ManualRun(shop.trip)
+    manual.clock.advance(10)
 
-    assert story.end("step pay", TimeoutError())[-1] == "run needs_attention"
-    assert story.wakes_at is None
+    assert manual.end("step pay", TimeoutError())[-1] == "run needs_attention"
+    assert manual.wakes_at is None
 
 
 def test_a_signal_goes_only_to_a_step_that_waits_for_its_name(shop):
     shop.workflow()
     for name in ("paid", "packed"):
         shop.step(name, signal=name, group="g", timeout=10)
-    story = Story(shop.trip)
+    manual = ManualRun(shop.trip)
 
-    entries = receive(story, "signal", "packed", 7, "ann", "k")
+    entries = receive(manual, "signal", "packed", 7, "ann", "k")
 
     assert entries == ["signal received", "step started packed"]
-    assert [each.by for each in story.decision.entries] == ["ann", "worker"]
-    assert story.data("signal received") == {"signal": "packed", "data": 7, "key": "k"}
+    assert [each.by for each in manual.decision.entries] == ["ann", "worker"]
+    assert manual.data("signal received") == {"signal": "packed", "data": 7, "key": "k"}
     asked = {"signal": "paid", "until": 10 * SECOND, "answered": False}
-    assert story.data("signal requested paid") == asked
+    assert manual.data("signal requested paid") == asked
 
 
 @pytest.mark.parametrize("event", ["granted", "refused"])
@@ -164,15 +164,15 @@ def test_an_answer_for_a_step_that_was_skipped_is_a_conflict(shop, event, early)
     shop.workflow()
     shop.step("review", approval="ok", when=lambda ctx: False)
     shop.step("pay")
-    story = Story(shop.trip)
+    manual = ManualRun(shop.trip)
     if early:
-        assert answer(story, event) == [f"approval {event}"]
-    story.end("condition review", False)
+        assert answer(manual, event) == [f"approval {event}"]
+    manual.end("condition review", False)
 
     with pytest.raises(RunConflict, match="no step that is left needs the approval 'ok'"):
-        answer(story, event)
-    story.end("step pay")
-    assert story.data("run completed") == (
+        answer(manual, event)
+    manual.end("step pay")
+    assert manual.data("run completed") == (
         {"unused": ["ok"]} if early and event == "refused" else {}
     )
 
@@ -181,112 +181,112 @@ def test_an_answer_for_an_alternative_is_a_conflict_once_its_step_is_done(shop):
     shop.workflow()
     shop.step("train", instead_of=shop.step("flight"), approval="ok")
     shop.step("hotel", approval="other")
-    story = Story(shop.trip)
-    story.end("step flight")
+    manual = ManualRun(shop.trip)
+    manual.end("step flight")
 
     with pytest.raises(RunConflict, match="no step that is left"):
-        answer(story, "refused")
+        answer(manual, "refused")
 
 
 def test_an_item_of_a_fan_out_takes_no_answer(shop):
     shop.workflow()
     shop.step("s", each=lambda ctx: [1], approval="ok")
-    story = Story(shop.trip, parent={**PARENT, "item": True, "past_pivot": False})
+    manual = ManualRun(shop.trip, parent={**PARENT, "item": True, "past_pivot": False})
 
     with pytest.raises(RunConflict, match="no step that is left"):
-        story.command(commands.answer, shop.trip.plan_version.plan.outline, "ok", "refused", None)
+        manual.command(commands.answer, shop.trip.plan_version.plan.outline, "ok", "refused", None)
 
 
 def test_a_repeated_answer_may_have_equal_data_in_another_form(shop):
     shop.workflow()
     shop.step("pay", approval="ok")
-    story, converter = Story(shop.trip), Converter(dict[str, Decimal])
-    answer(story, "granted", data={"total": "20"})
+    manual, converter = ManualRun(shop.trip), Converter(dict[str, Decimal])
+    answer(manual, "granted", data={"total": "20"})
 
-    assert answer(story, "granted", data={"total": "20.00"}, converter=converter) == []
+    assert answer(manual, "granted", data={"total": "20.00"}, converter=converter) == []
     with pytest.raises(RunConflict, match=r"with other data at \['total'\]"):
-        answer(story, "granted", data={"total": "21"}, converter=converter)
+        answer(manual, "granted", data={"total": "21"}, converter=converter)
 
 
 def test_a_wait_does_not_time_out_while_the_run_has_unread_messages(shop):
     shop.workflow()
     shop.step("confirm", signal="paid", timeout=10)
-    story = Story(shop.trip)
+    manual = ManualRun(shop.trip)
 
-    assert story.decide(10, lambda decision: setattr(decision, "has_unread", True)) == []
-    story.decide()
-    assert story.state.cause == "signal 'paid' did not come in time"
+    assert manual.decide(10, lambda decision: setattr(decision, "has_unread", True)) == []
+    manual.decide()
+    assert manual.state.cause == "signal 'paid' did not come in time"
 
-    receive(story, "signal", "paid", 1)
-    assert story.data("signal received")["late"] is True
+    receive(manual, "signal", "paid", 1)
+    assert manual.data("signal received")["late"] is True
 
 
 def test_a_late_signal_is_not_reported_as_unused_again_at_the_end(shop):
     shop.workflow("first")
     shop.step("confirm", signal="paid")
-    story = Story(shop.trip)
-    receive(story, "signal", "paid", 1), cancel(story), receive(story, "signal", "paid", 2)
+    manual = ManualRun(shop.trip)
+    receive(manual, "signal", "paid", 1), cancel(manual), receive(manual, "signal", "paid", 2)
 
-    story.end("step first"), story.end("undo first")
+    manual.end("step first"), manual.end("undo first")
 
-    assert story.data("run compensated") == {"unused": ["paid"]}
+    assert manual.data("run compensated") == {"unused": ["paid"]}
 
 
 def test_what_a_run_that_is_being_undone_refuses(shop):
     shop.workflow("first")
     shop.step("pay", approval="ok")
-    story = Story(shop.trip)
-    cancel(story)
+    manual = ManualRun(shop.trip)
+    cancel(manual)
 
     with pytest.raises(RunConflict, match="it is compensating, so the approval 'ok' is too late"):
-        answer(story, "granted")
+        answer(manual, "granted")
     with pytest.raises(RunConflict, match="it is compensating, and does not need attention"):
-        story.command(commands.resolve, None, None)
+        manual.command(commands.resolve, None, None)
 
 
 def test_an_alternative_may_still_ask_for_its_approval_after_a_condition_has_held(shop):
     shop.workflow()
     shop.step("train", instead_of=shop.step("flight", when=len), approval="ok")
-    story = Story(shop.trip)
-    story.end("condition flight", True)
+    manual = ManualRun(shop.trip)
+    manual.end("condition flight", True)
 
-    assert answer(story, "granted") == ["approval granted"]
+    assert answer(manual, "granted") == ["approval granted"]
 
 
 def test_a_child_that_has_not_completed_can_be_cancelled_by_itself(shop):
-    assert cancel(Story(shop.workflow("pack"), **CHILD)) == ["run compensating", "run reported"]
+    assert cancel(ManualRun(shop.workflow("pack"), **CHILD)) == ["run compensating", "run reported"]
 
 
 def test_an_unused_approval_is_not_reported_as_an_unused_signal(shop):
     shop.workflow("first")
     shop.step("pay", approval="ok")
-    story = Story(shop.trip)
-    answer(story, "granted"), story.end("step first", NO), story.end("undo first")
+    manual = ManualRun(shop.trip)
+    answer(manual, "granted"), manual.end("step first", NO), manual.end("undo first")
 
-    assert story.data("run compensated") == {}
+    assert manual.data("run compensated") == {}
 
 
 @pytest.mark.parametrize(("by", "cause"), [("ann", "was refused by ann"), (None, "was refused")])
 def test_a_refusal_names_who_gave_it(shop, by, cause):
     shop.workflow()
     shop.step("pay", approval="ok")
-    story = Story(shop.trip)
+    manual = ManualRun(shop.trip)
 
-    answer(story, "refused", by=by), story.decide()
+    answer(manual, "refused", by=by), manual.decide()
 
-    assert story.data("approval refused pay") == {"approval": "ok", "reason": None}
-    assert story.state.cause == f"approval 'ok' {cause}"
+    assert manual.data("approval refused pay") == {"approval": "ok", "reason": None}
+    assert manual.state.cause == f"approval 'ok' {cause}"
 
 
 def test_an_answer_is_too_late_from_the_moment_of_the_timeout(shop):
     shop.workflow()
     shop.step("pay", approval="ok", timeout=10)
-    story = Story(shop.trip)
-    story.clock.advance(10)
+    manual = ManualRun(shop.trip)
+    manual.clock.advance(10)
 
     with pytest.raises(RunConflict, match="the approval 'ok' has already expired"):
-        answer(story, "granted")
-    assert [each.action for each in story.record().actions] == ["cancel"]
+        answer(manual, "granted")
+    assert [each.action for each in manual.record().actions] == ["cancel"]
 
 
 def test_an_answer_is_compared_with_the_latest_one_of_its_approval(shop):
@@ -294,16 +294,16 @@ def test_an_answer_is_compared_with_the_latest_one_of_its_approval(shop):
     shop.step("second", instead_of=shop.step("first", approval="ok"), approval="ok")
     shop.step("third", approval="other")
     shop.step("fourth", approval="other")
-    story = Story(shop.trip)
-    answer(story, "refused"), story.decide(), answer(story, "granted")
+    manual = ManualRun(shop.trip)
+    answer(manual, "refused"), manual.decide(), answer(manual, "granted")
 
-    assert answer(story, "granted") == []
-    assert [answer(story, "granted", "other") for _ in range(2)] == [["approval granted"], []]
+    assert answer(manual, "granted") == []
+    assert [answer(manual, "granted", "other") for _ in range(2)] == [["approval granted"], []]
 
 
 def test_a_workflow_with_no_approvals_says_so(shop):
     with pytest.raises(RunConflict, match="it has none"):
-        answer(Story(shop.workflow("flight")), "granted")
+        answer(ManualRun(shop.workflow("flight")), "granted")
 
 
 @pytest.mark.parametrize(
@@ -313,13 +313,13 @@ def test_a_person_repairs_a_wait_that_timed_out_after_the_pivot(shop, repair, en
     shop.workflow()
     shop.step("pay", pivot=True)
     shop.step("ship", signal="packed", timeout=1)
-    story = Story(shop.trip)
-    story.end("step pay"), story.wake()
+    manual = ManualRun(shop.trip)
+    manual.end("step pay"), manual.wake()
 
-    story.write("run retried") if repair == "retry" else story.write("run resolved", result=7)
+    manual.write("run retried") if repair == "retry" else manual.write("run resolved", result=7)
 
-    assert story.decide() == [entry]
-    assert story.record().results == {"pay": None} | ({"ship": 7} if repair == "resolve" else {})
+    assert manual.decide() == [entry]
+    assert manual.record().results == {"pay": None} | ({"ship": 7} if repair == "resolve" else {})
 
 
 @pytest.mark.parametrize("pivot", [False, True])
@@ -327,23 +327,23 @@ def test_a_step_that_a_person_resolves_keeps_the_options_that_it_tried(shop, piv
     shop.workflow()
     shop.step("train", instead_of=shop.step("flight", pivot=pivot))
     shop.step("hotel")
-    story = Story(shop.trip)
-    story.end("step flight", NO), story.end("step train", {1})
-    [error] = story.state.errors
+    manual = ManualRun(shop.trip)
+    manual.end("step flight", NO), manual.end("step train", {1})
+    [error] = manual.state.errors
     assert error.startswith("step 'train' failed")
 
-    story.command(commands.resolve, None, "by hand"), story.decide()
+    manual.command(commands.resolve, None, "by hand"), manual.decide()
 
-    results = story.agents["step hotel"].context.results
+    results = manual.agents["step hotel"].context.results
     assert results == dict.fromkeys(["flight", "train"] if pivot else ["flight"], "by hand")
-    assert story.state.past_pivot is pivot
-    assert story.end("step hotel") == ["step succeeded hotel", "run completed"]
+    assert manual.state.past_pivot is pivot
+    assert manual.end("step hotel") == ["step succeeded hotel", "run completed"]
 
 
 def test_a_condition_that_cannot_load_its_values_needs_a_person_and_one_that_fails_does_not(shop):
     shop.workflow()
     shop.step("visa", when=lambda ctx: True)
-    failing, stuck = Story(shop.trip), Story(shop.trip)
+    failing, stuck = ManualRun(shop.trip), ManualRun(shop.trip)
 
     failing.end("condition visa", NO)
     while not stuck.state.ended:
@@ -360,30 +360,30 @@ def test_a_failure_after_the_pivot_waits_for_the_running_steps_of_its_group(shop
     shop.step("pay", pivot=True)
     for name in ("ship", "mail"):
         shop.step(name, group="g")
-    story = Story(shop.trip)
-    story.end("step pay")
+    manual = ManualRun(shop.trip)
+    manual.end("step pay")
 
-    assert story.end("step ship", NO)[-1] == "step gave_up ship"
-    story.end("step mail")
-    assert story.state.errors == [f"step 'ship' {FAILED}"]
+    assert manual.end("step ship", NO)[-1] == "step gave_up ship"
+    manual.end("step mail")
+    assert manual.state.errors == [f"step 'ship' {FAILED}"]
 
 
 def test_two_groups_run_one_after_the_other(shop):
     shop.workflow(undo_order=["x"])
     for name, group in zip("xyz", "aab", strict=True):
         shop.step(name, group=group)
-    story = Story(shop.trip)
-    assert story.first == ["step started x", "step started y"]
-    story.end("step x"), story.end("step y")
+    manual = ManualRun(shop.trip)
+    assert manual.first == ["step started x", "step started y"]
+    manual.end("step x"), manual.end("step y")
 
-    assert story.end("step z", NO)[-1] == "undo started x"
-    assert story.end("undo x")[1:] == ["undo started z"]
+    assert manual.end("step z", NO)[-1] == "undo started x"
+    assert manual.end("undo x")[1:] == ["undo started z"]
 
 
 def test_a_run_sleeps_only_until_its_start_delay_has_ended(shop):
-    delayed = Story(shop.workflow("flight"), delay=5 * SECOND)
+    delayed = ManualRun(shop.workflow("flight"), delay=5 * SECOND)
     assert delayed.record().sleeps_until == 5
-    pending = record_of("trip", "r", 1, delayed.plan.outline, Story(shop.trip).entries[:1])
+    pending = record_of("trip", "r", 1, delayed.plan.outline, ManualRun(shop.trip).entries[:1])
     assert (pending.status, pending.sleeps_until) == ("pending", None)
 
     delayed.wake()
@@ -394,31 +394,31 @@ def test_a_run_sleeps_only_until_its_start_delay_has_ended(shop):
 def test_the_options_of_a_step_are_undone_one_at_a_time_and_last_first(shop):
     shop.workflow()
     shop.step("train", instead_of=shop.step("flight"))
-    story = Story(shop.trip)
-    story.end("step flight", NO)
+    manual = ManualRun(shop.trip)
+    manual.end("step flight", NO)
 
-    assert story.end("step train", NO)[-2:] == ["run compensating", "undo started train"]
-    assert story.end("undo train")[1:] == ["undo started flight"]
+    assert manual.end("step train", NO)[-2:] == ["run compensating", "undo started train"]
+    assert manual.end("undo train")[1:] == ["undo started flight"]
 
 
 @pytest.mark.parametrize("other", [{"undoable": True}, {}], ids=["had one", "began one"])
 def test_a_pivot_that_another_worker_could_undo_is_not_called_late(shop, other):
     shop.workflow()
     shop.step("pay", pivot=True, undo=False)
-    story = Story(shop.trip)
-    story.write("step started pay", attempt=1, due=SECOND, pivot=True, **other)
-    story.write("step failed pay", error="x", doubt=False), story.write("run cancelled")
+    manual = ManualRun(shop.trip)
+    manual.write("step started pay", attempt=1, due=SECOND, pivot=True, **other)
+    manual.write("step failed pay", error="x", doubt=False), manual.write("run cancelled")
     if other:
-        story.write("step late pay", result=1)
+        manual.write("step late pay", result=1)
     else:
         (
-            story.write("undo started pay", attempt=1, due=SECOND),
-            story.write("undo lost pay", error=""),
+            manual.write("undo started pay", attempt=1, due=SECOND),
+            manual.write("undo lost pay", error=""),
         )
 
-    story.decide()
+    manual.decide()
 
-    assert story.state.errors == ["cancelled", "worker has no undo for 'pay'"]
+    assert manual.state.errors == ["cancelled", "worker has no undo for 'pay'"]
 
 
 @pytest.fixture
@@ -427,9 +427,9 @@ def payout(shop):
     shop.workflow("first")
     shop.step("pay", each=lambda ctx: [], max_running=2)
     shop.step("last")
-    story = Story(shop.trip)
-    story.end("step first"), story.end("items pay", list("abc"))
-    return story
+    manual = ManualRun(shop.trip)
+    manual.end("step first"), manual.end("items pay", list("abc"))
+    return manual
 
 
 def test_items_start_and_are_undone_only_as_others_make_room(payout):
@@ -468,14 +468,14 @@ def test_a_run_asks_for_a_person_only_when_the_children_of_all_its_steps_are_at_
     shop.step("first", pivot=pivot)
     for name in ("pay", "mail"):
         shop.step(name, each=len, group="g")
-    story = Story(shop.trip)
-    story.end("step first"), story.end("items pay", [1]), story.end("items mail", [1])
+    manual = ManualRun(shop.trip)
+    manual.end("step first"), manual.end("items pay", [1]), manual.end("items mail", [1])
     if not pivot:
-        cancel(story), story.hear("mail", 0, "compensating")
+        cancel(manual), manual.hear("mail", 0, "compensating")
 
-    assert story.hear("pay", 0, "needs_attention") == []
+    assert manual.hear("pay", 0, "needs_attention") == []
     assert (
-        story.hear("mail", 0, "completed" if pivot else "compensated")[-1] == "run needs_attention"
+        manual.hear("mail", 0, "completed" if pivot else "compensated")[-1] == "run needs_attention"
     )
 
 
@@ -511,16 +511,16 @@ def test_a_retry_past_the_pivot_starts_failed_children_again_in_their_order(shop
     shop.workflow()
     shop.step("pay", pivot=True)
     shop.trip.child(child, each=len, max_running=1)
-    story = Story(shop.trip)
-    story.end("step pay"), story.end("items shipping", ["a", "b"])
-    assert story.hear("shipping", 0, "compensated") == ["children started shipping"]
-    story.hear("shipping", 1, "compensated")
+    manual = ManualRun(shop.trip)
+    manual.end("step pay"), manual.end("items shipping", ["a", "b"])
+    assert manual.hear("shipping", 0, "compensated") == ["children started shipping"]
+    manual.hear("shipping", 1, "compensated")
 
-    story.command(commands.retry, None), story.decide()
-    story.hear("shipping", 2, "completed", result="A")
-    story.hear("shipping", 3, "completed", result="B")
+    manual.command(commands.retry, None), manual.decide()
+    manual.hear("shipping", 2, "completed", result="A")
+    manual.hear("shipping", 3, "completed", result="B")
 
-    assert story.record().results["shipping"] == ["A", "B"]
+    assert manual.record().results["shipping"] == ["A", "B"]
 
 
 def test_a_child_that_a_person_has_replaced_counts_only_while_it_is_busy_again(shop):
@@ -528,62 +528,62 @@ def test_a_child_that_a_person_has_replaced_counts_only_while_it_is_busy_again(s
     shop.workflow()
     shop.step("pay", pivot=True)
     shop.trip.child(child)
-    story = Story(shop.trip)
-    story.end("step pay"), story.end("items shipping", [None])
-    story.hear("shipping", 0, "compensated")
-    story.command(commands.resolve, None, "by hand"), story.decide()
+    manual = ManualRun(shop.trip)
+    manual.end("step pay"), manual.end("items shipping", [None])
+    manual.hear("shipping", 0, "compensated")
+    manual.command(commands.resolve, None, "by hand"), manual.decide()
 
-    assert story.hear("shipping", 0, "compensating") == []
-    assert story.record().children == {"shipping": {"completed": 1, "compensating": 1}}
-    assert story.hear("shipping", 0, "compensated") == ["run completed"]
-    assert story.record().children == {"shipping": {"completed": 1}}
-    assert story.record().results["shipping"] == "by hand"
+    assert manual.hear("shipping", 0, "compensating") == []
+    assert manual.record().children == {"shipping": {"completed": 1, "compensating": 1}}
+    assert manual.hear("shipping", 0, "compensated") == ["run completed"]
+    assert manual.record().children == {"shipping": {"completed": 1}}
+    assert manual.record().results["shipping"] == "by hand"
 
 
 def test_a_child_past_its_pivot_that_a_person_has_undone_stays_undone(shop):
     child = shop.workflow("pack", name="shipping")
     shop.workflow().child(child)
-    story = Story(shop.trip)
-    story.end("items shipping", [None]), cancel(story)
-    story.hear("shipping", 0, "completed", past_pivot=True)
-    story.command(commands.retry, None)
-    assert story.decide()[-1] == "run needs_attention"
-    story.command(commands.resolve, None, None)
-    assert story.decide()[-1] == "run compensated"
+    manual = ManualRun(shop.trip)
+    manual.end("items shipping", [None]), cancel(manual)
+    manual.hear("shipping", 0, "completed", past_pivot=True)
+    manual.command(commands.retry, None)
+    assert manual.decide()[-1] == "run needs_attention"
+    manual.command(commands.resolve, None, None)
+    assert manual.decide()[-1] == "run compensated"
 
-    assert story.hear("shipping", 0, "completed", past_pivot=True) == ["run compensated"]
+    assert manual.hear("shipping", 0, "completed", past_pivot=True) == ["run compensated"]
 
 
 def test_an_alternative_waits_until_the_child_that_it_replaces_is_undone(shop):
     child = shop.workflow("pack", name="shipping")
     shop.step("collect", instead_of=shop.workflow().child(child))
-    story = Story(shop.trip)
-    story.end("items shipping", [None])
+    manual = ManualRun(shop.trip)
+    manual.end("items shipping", [None])
 
-    assert story.hear("shipping", 0, "compensating") == []
-    assert story.hear("shipping", 0, "compensated") == ["step started collect"]
+    assert manual.hear("shipping", 0, "compensating") == []
+    assert manual.hear("shipping", 0, "compensated") == ["step started collect"]
 
 
 def test_a_child_reports_each_change_and_answers_each_command(shop):
-    story, reports = Story(shop.workflow("pack"), **CHILD), []
-    assert story.first == ["step started pack"]
-    tell(story, "retry", 6)
-    [(_, _, report)] = outbox.collect(story.plan, "trip", "r", story.decision).messages
+    manual, reports = ManualRun(shop.workflow("pack"), **CHILD), []
+    assert manual.first == ["step started pack"]
+    tell(manual, "retry", 6)
+    [(_, _, report)] = outbox.collect(manual.plan, "trip", "r", manual.decision).messages
     assert report.data == {"number": 0, "status": "running", "seen": 6}
 
     for act in (
-        lambda: tell(story, "retry"),
-        lambda: story.end("step pack", NO),
-        lambda: tell(story, "undo", 8, cause="its parent is being undone: x"),
-        lambda: story.end("undo pack", NO),
-        lambda: tell(story, "resolve", 9, result=1),
+        lambda: tell(manual, "retry"),
+        lambda: manual.end("step pack", NO),
+        lambda: tell(manual, "undo", 8, cause="its parent is being undone: x"),
+        lambda: manual.end("undo pack", NO),
+        lambda: tell(manual, "resolve", 9, result=1),
     ):
         assert act().count("run reported") == 1
-        reports.append(story.data("run reported")["status"])
+        reports.append(manual.data("run reported")["status"])
 
     assert reports == ["running", *["compensating"] * 2, "stuck_compensating", "compensated"]
-    assert story.state.cause == f"step 'pack' {FAILED}"
-    assert story.data("run resolved") == {"reason": "the parent was resolved", "result": None}
+    assert manual.state.cause == f"step 'pack' {FAILED}"
+    assert manual.data("run resolved") == {"reason": "the parent was resolved", "result": None}
 
 
 @pytest.mark.parametrize(
@@ -597,64 +597,64 @@ def test_a_child_reports_each_change_and_answers_each_command(shop):
 def test_a_child_obeys_its_parent_only_if_its_pivot_did_not_happen(shop, ending, status, more):
     shop.workflow()
     shop.step("send", pivot=True, undo=False)
-    story = Story(shop.trip, **CHILD)
+    manual = ManualRun(shop.trip, **CHILD)
 
-    assert "run cancelled" not in tell(story, "undo", cause="its parent is being undone: x")
-    story.end("step send", ending)
+    assert "run cancelled" not in tell(manual, "undo", cause="its parent is being undone: x")
+    manual.end("step send", ending)
 
-    assert story.data("run reported") == {"status": status, **more}
+    assert manual.data("run reported") == {"status": status, **more}
     if ending is None:
-        [(_, _, report)] = outbox.collect(story.plan, "trip", "r", story.decision).messages
+        [(_, _, report)] = outbox.collect(manual.plan, "trip", "r", manual.decision).messages
         assert report.data == {"number": 0, "status": status, "seen": 7, "result": None, **more}
-    assert story.state.cause == ("its parent is being undone: x" if ending is NO else None)
+    assert manual.state.cause == ("its parent is being undone: x" if ending is NO else None)
 
 
 def test_a_child_that_has_completed_is_not_undone_by_itself_even_when_it_is_open_again(shop):
     shop.workflow(complete_by=1, retry=attempts(1))
     shop.step("train", instead_of=shop.step("flight"))
-    story = Story(shop.trip, **CHILD)
-    late = story.outcome("step flight")
-    story.wake(), story.end("step train"), story.end("undo flight")
-    story.command(commands.record_late_outcome, late, NONCE)
+    manual = ManualRun(shop.trip, **CHILD)
+    late = manual.outcome("step flight")
+    manual.wake(), manual.end("step train"), manual.end("undo flight")
+    manual.command(commands.record_late_outcome, late, NONCE)
 
     with pytest.raises(RunConflict, match="it has completed a step of run 'o'"):
-        cancel(story)
+        cancel(manual)
 
 
 def test_a_signal_to_a_run_that_has_completed_is_late(shop):
     shop.workflow("first")
-    story = Story(shop.trip)
-    story.end("step first")
+    manual = ManualRun(shop.trip)
+    manual.end("step first")
 
-    story.command(messages.receive, Message("signal", "paid", 1))
+    manual.command(messages.receive, Message("signal", "paid", 1))
 
-    assert story.data("signal received")["late"] is True
+    assert manual.data("signal received")["late"] is True
 
 
 def test_a_run_that_has_ended_gets_no_checkpoint(shop):
-    story = Story(shop.workflow("flight"))
+    manual = ManualRun(shop.workflow("flight"))
     for _ in range(50):
-        story.write("run recovered", reason="x")
+        manual.write("run recovered", reason="x")
 
-    story.end("step flight")
+    manual.end("step flight")
 
-    assert story.decision.checkpoint is None
+    assert manual.decision.checkpoint is None
 
 
 def test_a_checkpoint_is_made_only_for_a_long_run_that_is_parked_with_new_entries(shop):
     shop.workflow()
     shop.step("pay", each=lambda ctx: [], signal="go")
-    story, saved = Story(shop.trip), []
+    manual, saved = ManualRun(shop.trip), []
     for _ in range(37):
-        story.write("run recovered", reason="x")
+        manual.write("run recovered", reason="x")
 
     for act in (
-        story.decide,
-        lambda: receive(story, "signal", "go", 1),
-        lambda: story.end("items pay", list("abc")),
-        lambda: receive(story, "signal", "go", 2),
+        manual.decide,
+        lambda: receive(manual, "signal", "go", 1),
+        lambda: manual.end("items pay", list("abc")),
+        lambda: receive(manual, "signal", "go", 2),
     ):
         act()
-        saved.append(story.decision.checkpoint is not None)
+        saved.append(manual.decision.checkpoint is not None)
 
     assert saved == [False, False, False, True]

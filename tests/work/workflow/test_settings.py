@@ -9,8 +9,8 @@ from seawall.work import live_settings
 from seawall.work.schedules.settings import ScheduleKeywords, ScheduleSettings
 from seawall.work.workflow import list_runs, settings, step_settings
 from seawall.work.workflow.search import RunConditions, search_runs
+from tests.work.workflow.manual_run import ManualRun
 from tests.work.workflow.rounds import started
-from tests.work.workflow.story import Story
 
 
 def test_the_typed_keywords_are_the_settings_and_all_are_optional():
@@ -65,11 +65,11 @@ def test_a_fan_out_may_have_10000_items_and_starts_max_running_of_them(
 ):
     storeless.workflow()
     storeless.step("pay", each=lambda ctx: range(ctx.input), max_running=max_running)
-    story = Story(storeless.trip, max(count, 101))
+    manual = ManualRun(storeless.trip, max(count, 101))
 
-    story.end("items pay", story.agents["items pay"].call())
+    manual.end("items pay", manual.agents["items pay"].call())
 
-    assert story.state.children["pay"].active == count
+    assert manual.state.children["pay"].active == count
     for bad in (0, 10_001):
         with pytest.raises(ConfigError, match="max_running"):
             storeless.workflow().step(name="pay", each=len, max_running=bad)(len)

@@ -16,7 +16,7 @@ from seawall.work.conversion import Converter
 from seawall.work.workflow.context import Scope
 from seawall.work.workflow.plan import result_of
 from tests.support.calls import Script
-from tests.work.workflow.story import NONCE, Story
+from tests.work.workflow.manual_run import NONCE, ManualRun
 
 DAY = "0001-01-01"
 ITEM = {"id": "r", "step": "pay", "index": 0, "item": True, "past_pivot": False}
@@ -33,9 +33,9 @@ def day(ctx) -> date: ...
 def fan_out(shop, value, **settings):
     """Returns a function that gives an attempt at an item, of a run whose input is `value`."""
     shop.trip.step(name="pay", each=len, **settings)(len)
-    parent = Story(shop.trip, value)
+    parent = ManualRun(shop.trip, value)
     scope = Scope(parent.plan, parent.state, "pay")
-    return lambda item=1: Story(shop.trip, item, scope, parent=ITEM).agents["step pay"]
+    return lambda item=1: ManualRun(shop.trip, item, scope, parent=ITEM).agents["step pay"]
 
 
 @pytest.mark.parametrize(("size", "is_shared"), [(2**14, False), (2**14 + 1, True)])
@@ -67,7 +67,7 @@ def test_items_do_not_start_while_the_input_of_their_run_does_not_fit(shop):
 @pytest.mark.parametrize("is_item", [False, True])
 def test_plain_values_are_copied_only_if_the_step_reads_them(shop, is_item, monkeypatch):
     shop.workflow(*[] if is_item else ["pay"])
-    agent = fan_out(shop, [1])() if is_item else Story(shop.trip, [1]).agents["step pay"]
+    agent = fan_out(shop, [1])() if is_item else ManualRun(shop.trip, [1]).agents["step pay"]
     monkeypatch.setattr(Converter, "load", load := Script(None))
 
     assert (agent.enter(), load.calls) == (True, 0)
@@ -91,11 +91,11 @@ def test_any_declared_type_has_the_stored_values_checked_before_a_step(shop, typ
 def test_a_typed_signal_or_result_that_was_not_given_is_none(shop):
     trip = shop.workflow(signals={"ok": date})
     trip.step(day), trip.step(name="pay", approval="ok")(len)
-    story = Story(trip)
-    story.write("approval granted", approval="ok")
-    story.write("step succeeded day", result=None), story.decide()
+    manual = ManualRun(trip)
+    manual.write("approval granted", approval="ok")
+    manual.write("step succeeded day", result=None), manual.decide()
 
-    context = story.agents["step pay"].context
+    context = manual.agents["step pay"].context
     assert (context.signal, context.results) == (None, {"day": None})
 
 
@@ -128,10 +128,13 @@ def test_a_child_whose_result_is_a_list_is_not_taken_for_a_fan_out(shop):
 def test_a_run_that_skips_all_its_steps_has_no_result(shop):
     shop.workflow()
     shop.step("visa", when=len)
-    story = Story(shop.trip)
-    story.end("condition visa", [])
+    manual = ManualRun(shop.trip)
+    manual.end("condition visa", [])
 
-    assert (story.state.status, result_of(story.plan.outline, story.state)) == ("completed", None)
+    assert (manual.state.status, result_of(manual.plan.outline, manual.state)) == (
+        "completed",
+        None,
+    )
 
 
 def inputs_of(shop, mode, value, depth=None, **functions):
@@ -139,7 +142,7 @@ def inputs_of(shop, mode, value, depth=None, **functions):
     child = shop.workflow("pack", name="shipping")
     shop.workflow().child(child, **{name: mode.function(fn) for name, fn in functions.items()})
     link = {"parent": {"workflow": "w", "id": "p", "item": False, "depth": depth}} if depth else {}
-    found = Story(shop.trip, value, **link).agents["items shipping"].call()
+    found = ManualRun(shop.trip, value, **link).agents["items shipping"].call()
     return asyncio.run(found) if asyncio.iscoroutine(found) else found
 
 
@@ -187,7 +190,7 @@ def test_children_nest_10_deep_and_items_are_not_a_level(shop, mode):
         inputs_of(shop, mode, 7, depth=10, input=lambda ctx: 1)
 
     shop.workflow().step(name="pay", each=lambda ctx: [1])(len)
-    deepest = Story(shop.trip, parent={"item": False, "depth": 10})
+    deepest = ManualRun(shop.trip, parent={"item": False, "depth": 10})
     assert deepest.agents["items pay"].call() == [1]
 
 
@@ -211,21 +214,21 @@ def test_a_step_can_be_the_function_of_another_and_keeps_its_types(shop):
 
 def test_an_item_has_the_tick_of_its_parent(shop):
     shop.workflow().step(name="pay", each=len)(len)
-    parent = Story(shop.trip, scheduled_for=0, tz="Asia/Tokyo")
+    parent = ManualRun(shop.trip, scheduled_for=0, tz="Asia/Tokyo")
     scope = Scope(parent.plan, parent.state, "pay")
 
-    context = Story(shop.trip, 1, scope, parent=ITEM).agents["step pay"].context
+    context = ManualRun(shop.trip, 1, scope, parent=ITEM).agents["step pay"].context
 
     assert context.scheduled_for.isoformat() == "1970-01-01T09:00:00+09:00"
 
 
 def test_an_item_with_no_undo_is_no_pivot(shop):
     shop.workflow().step(name="pay", each=len)(len)
-    story = Story(shop.trip, parent=ITEM)
+    manual = ManualRun(shop.trip, parent=ITEM)
 
-    story.end("step pay", TimeoutError())
+    manual.end("step pay", TimeoutError())
 
-    assert story.state.status == "compensated"
+    assert manual.state.status == "compensated"
 
 
 def test_an_async_step_stays_async_as_the_undo_of_another(shop):
@@ -238,12 +241,12 @@ def test_an_async_step_stays_async_as_the_undo_of_another(shop):
 
 
 def test_a_context_has_the_names_and_the_cause_of_its_undo(shop):
-    story = Story(shop.workflow("flight"))
-    story.end("step flight", seawall.PermanentError("no"))
+    manual = ManualRun(shop.workflow("flight"))
+    manual.end("step flight", seawall.PermanentError("no"))
 
-    context = story.agents["undo flight"].context
+    context = manual.agents["undo flight"].context
 
-    assert (context.workflow, context.step, context.cause) == ("trip", "flight", story.state.cause)
+    assert (context.workflow, context.step, context.cause) == ("trip", "flight", manual.state.cause)
     assert (context.key, context.step_key) == tuple(
         str(uuid5(UUID(NONCE), f"{subject}:0:flight")) for subject in ("undo", "step")
     )

@@ -15,7 +15,7 @@ def in_short(entry):
     return " ".join(filter(None, (entry.subject, entry.event, entry.name)))
 
 
-class Story:
+class ManualRun:
     """A run of `workflow` that starts at the time 0, and gets its first decision at once.
 
     Methods that write return their entries in short, such as `step started pay`.
