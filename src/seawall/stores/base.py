@@ -43,7 +43,8 @@ class LockTimeout(StoreUnavailable):
     """The server gave up waiting for a lock, and rolled the transaction back."""
 
 
-class Store(SharedByCopies, ABC):
+# `ABC` is first, as in `SharedState`, so that `lazy.py` can change the class of a Redis store.
+class Store(ABC, SharedByCopies):
     """A database that processes share. `seawall.connect` creates one.
 
     It may be used from any thread or event loop, and in a forked child. Its operations are written
