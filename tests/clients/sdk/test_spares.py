@@ -204,6 +204,23 @@ def test_if_both_fail_the_caller_gets_the_spares_error(llm, provider, spare, bud
 
 
 @OPENAI
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_rejection_means_that_neither_client_sent_the_request(llm, provider, spare, stream):
+    breakers = seawall.CircuitBreaker("first"), seawall.CircuitBreaker("spare")
+    llm.protect(breakers[0], failover=protect(spare, breakers[1]))
+    provider.script = [Step(events=0, then="cut") if stream else Step(504)]
+
+    breakers[1].transition_to("open")
+    with pytest.raises(llm.sdk.APIError):
+        llm.text(llm.create(stream=stream))
+    breakers[0].transition_to("open")
+    with pytest.raises(seawall.CallNotPermitted, match="spare"):
+        llm.text(llm.create(stream=stream))
+
+    assert len(provider.requests) == 1
+
+
+@OPENAI
 @pytest.mark.parametrize("owner", ["first", "spare"])
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_fallback_answers_last_and_costs_nothing(

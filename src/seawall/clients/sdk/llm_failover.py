@@ -7,7 +7,8 @@ spare under the spare's own.
 
 import copy
 import inspect
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, Self
 
 from seawall.clients.attempts import UsageError
@@ -33,6 +34,19 @@ def install(client: Any, protection: Protection, library: Any) -> Any:
     is_async = inspect.iscoroutinefunction(client.request)
     new_call = (_AsyncFailoverCall if is_async else _FailoverCall).create
     return for_llm.install(client, protection, library, new_call)
+
+
+@contextmanager
+def _failing_over(first_error: Exception) -> Iterator[None]:
+    """Around a call of the spare. Its rejection must not hide that the first client was called."""
+    try:
+        yield
+    except Exception as error:
+        if classify.is_rejection(first_error) or not classify.is_rejection(error):
+            raise
+    else:
+        return
+    raise first_error
 
 
 class _FailoverCall(SdkCall):
@@ -89,7 +103,8 @@ class _FailoverCall(SdkCall):
             except Exception as error:
                 if not self.fails_over(error):
                     raise
-                result = self.result_of(self.spare_call())
+                with _failing_over(error):
+                    result = self.result_of(self.spare_call())
         except Exception as error:
             if self._is_callers_error(error):
                 raise UsageError(error) from None
@@ -162,7 +177,8 @@ class _AsyncFailoverCall(AsyncSdkCall, _FailoverCall):
             except Exception as error:
                 if not self.fails_over(error):
                     raise
-                result = await self.result_of(self.spare_call())
+                with _failing_over(error):
+                    result = await self.result_of(self.spare_call())
         except Exception as error:
             if self._is_callers_error(error):
                 raise UsageError(error) from None
@@ -208,7 +224,9 @@ class _Stream(_BaseStream):
         except Exception as error:
             if not self._fails_over(error):
                 raise
-            self._replace(self._call.result_of(self._call.spare_call()), Shape.GENERATOR)
+            with _failing_over(error):
+                result = self._call.result_of(self._call.spare_call())
+            self._replace(result, Shape.GENERATOR)
             if self._call.is_stream_closed:
                 self.close()
             item = next(self._items)
@@ -229,7 +247,8 @@ class _AsyncStream(_BaseStream):
         except Exception as error:
             if not self._fails_over(error):
                 raise
-            result = await self._call.result_of(self._call.spare_call())
+            with _failing_over(error):
+                result = await self._call.result_of(self._call.spare_call())
             self._replace(result, Shape.ASYNC_GENERATOR)
             if self._call.is_stream_closed:
                 await self.aclose()
