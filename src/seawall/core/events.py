@@ -148,10 +148,13 @@ class Emitter:
     def title(self) -> str:
         """The name that messages use for this object, such as `circuit breaker 'stock'`."""
         if self._title is None:  # Each rejection has it in its message.
-            title = Title(f"{self._label} {self.name!r}")
-            title.fields = self.log_fields
-            self._title = title
+            self._title = self._new_title()
         return self._title
+
+    def _new_title(self) -> Title:
+        title = Title(f"{self._label} {self.name!r}")
+        title.fields = self.log_fields
+        return title
 
     @property
     def log_fields(self) -> dict[str, object]:

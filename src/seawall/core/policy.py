@@ -43,7 +43,8 @@ class Policy(Emitter, Guard, Generic[S]):
         super().__init__(name, clock)
         self.chain_refs = {}
         # What `settings` returns, for hot paths. Only `update` may assign it.
-        self.current_settings: S = self.settings_type.build(self.title, settings)
+        # Not `title`, which would keep 600 bytes that most policies never need.
+        self.current_settings: S = self.settings_type.build(self._new_title(), settings)
         UnlistedPolicies.current.add(self)
 
     @property
