@@ -161,6 +161,7 @@ def test_one_queue_worker_has_the_port_and_answers_for_all(start):
     try:
         for worker in workers:
             worker.suspend()
+        eventually(lambda: all(each.status() == psutil.STATUS_STOPPED for each in workers))
         with pytest.raises(httpx.ReadTimeout):
             service.http.get("/actuator/health/liveness", timeout=0.5)
     finally:

@@ -1,5 +1,6 @@
 """A worker with no threads, whose rounds and attempts a test drives one by one."""
 
+import threading
 import time
 
 from seawall.core.durations import SECOND
@@ -19,6 +20,14 @@ class SteppedClock(ManualClock):
         super().__init__()
         self.advance(1000)
         self.wall = lambda: self.now() + 5000 * SECOND
+        self._older_threads = set(threading.enumerate()) - {threading.current_thread()}
+
+    def sleep(self, duration):
+        # An earlier test's thread may still try to store a late result, and must not move this.
+        if threading.current_thread() in self._older_threads:
+            time.sleep(duration / SECOND)
+        else:
+            super().sleep(duration)
 
 
 class HoldingExecutor(Executor):
